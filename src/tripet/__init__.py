@@ -1,0 +1,22 @@
+"""PET interatomic potentials on Tensor Cores, at FP32 accuracy."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tripet.engine.potential import Potential, load
+    from tripet.engine.results import Result
+
+__version__ = "0.1.0"
+__all__ = ["Potential", "Result", "load"]
+
+# Imported on first use, so that `tripet --help` does not wait for torch.
+_HOMES = {"Potential": "engine.potential", "load": "engine.potential", "Result": "engine.results"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"tripet.{_HOMES[name]}"), name)
+    if name in ("ase", "nn"):
+        return import_module(f"tripet.{name}")
+    raise AttributeError(f"module 'tripet' has no attribute {name!r}")

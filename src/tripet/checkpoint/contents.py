@@ -1,0 +1,160 @@
+"""What a PET model is made of, in the names of checkpoint version 16."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from tripet.errors import ModelError
+
+GRID_FIRST_PROBE = 0.5
+GRID_PROBES_PER_WIDTH = 4
+
+_CHOICES = {
+    "adaptive_cutoff_method": ("solver", "grid"),
+    "cutoff_function": ("Bump", "Cosine"),
+    "normalization": ("RMSNorm", "LayerNorm"),
+    "activation": ("SwiGLU", "SiLU"),
+    "transformer_type": ("PreLN", "PostLN"),
+    "featurizer_type": ("feedforward", "residual"),
+}
+_COUNTS = ("d_pet", "d_node", "d_head", "d_feedforward", "num_heads", "num_gnn_layers", "num_attention_layers")
+_POSITIVE = ("cutoff", "cutoff_width", "cutoff_width_adaptive", "attention_temperature")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hypers:
+    """Hyperparameters, under metatrain's names. The defaults are those of the published models."""
+
+    d_pet: int
+    d_node: int
+    d_head: int
+    d_feedforward: int
+    num_gnn_layers: int
+    num_attention_layers: int
+    cutoff: float
+    num_neighbors_adaptive: float | None
+    num_heads: int = 8
+    adaptive_cutoff_method: str = "solver"
+    cutoff_function: str = "Bump"
+    cutoff_width: float = 0.5
+    cutoff_width_adaptive: float = 1.0
+    normalization: str = "RMSNorm"
+    activation: str = "SwiGLU"
+    attention_temperature: float = 1.0
+    transformer_type: str = "PreLN"
+    featurizer_type: str = "feedforward"
+    zbl: bool = False
+    system_conditioning: bool = False
+    max_charge: int = 10
+    max_spin_multiplicity: int = 10
+
+    def __post_init__(self) -> None:
+        wrong = [name for name, choices in _CHOICES.items() if getattr(self, name) not in choices]
+        wrong += [name for name in _COUNTS if not (isinstance(getattr(self, name), int) and getattr(self, name) > 0)]
+        positive = _POSITIVE if self.num_neighbors_adaptive is None else (*_POSITIVE, "num_neighbors_adaptive")
+        wrong += [name for name in positive if not 0 < getattr(self, name) < math.inf]
+        if wrong:
+            raise ModelError(f"unsupported hyperparameter {wrong[0]} = {getattr(self, wrong[0])!r}")
+        if self.d_pet % self.num_heads:
+            raise ModelError(f"d_pet = {self.d_pet} is not a multiple of num_heads = {self.num_heads}")
+
+    @property
+    def radius_method(self) -> str:
+        """How an atom's radius is chosen: "fixed", "solver" or "grid"."""
+        return "fixed" if self.num_neighbors_adaptive is None else self.adaptive_cutoff_method
+
+    @property
+    def grid_probes(self) -> int:
+        return math.ceil((self.cutoff - GRID_FIRST_PROBE) / (self.cutoff_width_adaptive / GRID_PROBES_PER_WIDTH))
+
+    @property
+    def readouts(self) -> int:
+        return self.num_gnn_layers if self.featurizer_type == "residual" else 1
+
+
+@dataclass(frozen=True)
+class EnergyTarget:
+    """An atom's energy is scale * network + composition[element row]."""
+
+    scale: float
+    composition: Tensor
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One PET model. Row k of every element table belongs to `elements[k]`."""
+
+    name: str
+    hypers: Hypers
+    elements: tuple[int, ...]
+    weights: dict[str, Tensor] = field(repr=False)
+    energies: dict[str, EnergyTarget] = field(repr=False)
+    rms_epsilon: float
+    covalent_radii: Tensor | None = field(default=None, repr=False)
+
+    def energy_target(self, variant: str | None) -> str:
+        """The name of the energy head for a variant such as "pbe0"."""
+        target = "energy" if variant is None else f"energy/{variant}"
+        if target not in self.energies:
+            raise ModelError(f"{self.name} has no target {target!r}; its energies are: {', '.join(self.energies)}")
+        return target
+
+
+Shapes = Iterator[tuple[str, tuple[int, ...]]]
+
+
+def weight_shapes(hypers: Hypers, elements: int, target: str) -> Shapes:
+    """The name and shape of each weight that the energy `target` needs."""
+    width = hypers.d_pet
+    yield "edge_embedder.weight", (elements, width)
+    for index in range(hypers.num_gnn_layers):
+        layer = f"gnn_layers.{index}"
+        yield from _linear(f"{layer}.edge_embedder", 4, width)
+        if index:
+            yield f"{layer}.neighbor_embedder.weight", (elements, width)
+        yield from _sequence(f"{layer}.compress", (3 if index else 2) * width, width, width)
+        for block in range(hypers.num_attention_layers):
+            yield from _block(f"{layer}.trans.layers.{block}", hypers)
+        if hypers.featurizer_type == "feedforward":
+            yield from _norm(f"combination_norms.{index}", 2 * width, "LayerNorm")
+            yield from _sequence(f"combination_mlps.{index}", 2 * width, 2 * width, width)
+    for index in range(hypers.readouts):
+        yield f"node_embedders.{index}.weight", (elements, hypers.d_node)
+        for kind, inputs in (("node", hypers.d_node), ("edge", width)):
+            yield from _sequence(f"{kind}_heads.{target}.{index}", inputs, hypers.d_head, hypers.d_head)
+            yield from _linear(f"{kind}_last_layers.{target}.{index}.{target}___0", hypers.d_head, 1)
+
+
+def _block(block: str, hypers: Hypers) -> Shapes:
+    width, node = hypers.d_pet, hypers.d_node
+    gates = 2 if hypers.activation == "SwiGLU" else 1
+    yield from _linear(f"{block}.attention.input_linear", width, 3 * width)
+    yield from _linear(f"{block}.attention.output_linear", width, width)
+    yield from _norm(f"{block}.norm_attention", width, hypers.normalization)
+    mlps = [("norm_mlp", "mlp", width, hypers.d_feedforward)]
+    if node != width:
+        yield from _linear(f"{block}.center_contraction", node, width)
+        yield from _linear(f"{block}.center_expansion", width, node)
+        mlps.append(("norm_center_features", "center_mlp", node, 2 * node))
+    for norm, mlp, outer, hidden in mlps:
+        yield from _norm(f"{block}.{norm}", outer, hypers.normalization)
+        yield from _linear(f"{block}.{mlp}.w_in", outer, gates * hidden)
+        yield from _linear(f"{block}.{mlp}.w_out", hidden, outer)
+
+
+def _linear(name: str, inputs: int, outputs: int) -> Shapes:
+    yield f"{name}.weight", (outputs, inputs)
+    yield f"{name}.bias", (outputs,)
+
+
+def _sequence(name: str, inputs: int, hidden: int, outputs: int) -> Shapes:
+    yield from _linear(f"{name}.0", inputs, hidden)
+    yield from _linear(f"{name}.2", hidden, outputs)
+
+
+def _norm(name: str, width: int, kind: str) -> Shapes:
+    yield f"{name}.weight", (width,)
+    if kind == "LayerNorm":
+        yield f"{name}.bias", (width,)

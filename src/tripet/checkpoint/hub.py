@@ -1,0 +1,80 @@
+"""Find the file that a model's name stands for: a path, `demo`, or a published checkpoint."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from packaging.version import Version
+
+from tripet.builtin import DEMO_MODEL
+from tripet.errors import ModelError
+
+REPOSITORY = "lab-cosmo/upet"
+DEFAULT_MODEL = "pet-mad-s"
+
+_NAME = re.compile(r"(?P<model>pet-[a-z0-9]+-[a-z]+)(-v(?P<version>\d+\.\d+\.\d+))?")
+
+
+def locate(model: str | os.PathLike[str], version: str | None = None) -> Path:
+    """The checkpoint's path. The cache comes first: the hub is asked only for what is not there."""
+    text = os.fspath(model)
+    version = None if version in (None, "latest") else str(version).removeprefix("v")
+    if model == "demo":
+        path = DEMO_MODEL
+    elif isinstance(model, str) and not Path(text).is_file() and (name := _NAME.fullmatch(text.lower())):
+        if version and name["version"] not in (None, version):
+            raise ModelError(f"model {text!r} and version {version!r} disagree")
+        return _published(name["model"], name["version"] or version)
+    else:
+        path = Path(text).expanduser()
+    if not path.is_file():
+        raise ModelError(f"no model {text!r}: give a checkpoint file, a published name such as {DEFAULT_MODEL}, or demo")
+    return path
+
+
+def cached_models() -> dict[tuple[str, str], Path]:
+    """The published checkpoints on this machine, by (model, version)."""
+    from huggingface_hub import constants
+    from huggingface_hub.file_download import repo_folder_name
+
+    folder = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=REPOSITORY, repo_type="model")
+    files = sorted((path for path in folder.glob("snapshots/*/models/*.ckpt") if path.exists()), key=os.path.getmtime)
+    return {release: Path(file) for release, file in _releases(map(str, files)).items()}
+
+
+def published_models() -> dict[tuple[str, str], str]:
+    """The checkpoints on the hub, by (model, version)."""
+    from huggingface_hub import list_repo_files
+
+    return _releases(file for file in list_repo_files(REPOSITORY) if file.startswith("models/"))
+
+
+def _published(model: str, version: str | None) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    cached = cached_models()
+    if release := _newest(cached, model, version):
+        return cached[release]
+    wanted = model if version is None else f"{model} version {version}"
+    try:
+        published = published_models()
+        if release := _newest(published, model, version):
+            return Path(hf_hub_download(REPOSITORY, published[release]))
+    except Exception as error:  # huggingface_hub passes on the errors of whichever HTTP client it uses.
+        raise ModelError(
+            f"{wanted} is not cached and could not be downloaded ({type(error).__name__}); fetch it from "
+            f"https://huggingface.co/{REPOSITORY}/tree/main/models and give the file's path as the model"
+        ) from error
+    known = [f"{name}-v{number}" for name, number in published if name == model] or {name for name, _ in published}
+    raise ModelError(f"{wanted} is not published; there are: {', '.join(sorted(known))}")
+
+
+def _releases(files: Iterable[str]) -> dict[tuple[str, str], str]:
+    names = ((_NAME.fullmatch(Path(file).name.removesuffix(".ckpt")), file) for file in files)
+    return {(name["model"], name["version"]): file for name, file in names if name and name["version"]}
+
+
+def _newest(releases: Iterable[tuple[str, str]], model: str, version: str | None) -> tuple[str, str] | None:
+    matching = [release for release in releases if release[0] == model and version in (None, release[1])]
+    return max(matching, key=lambda release: Version(release[1]), default=None)

@@ -1,0 +1,1 @@
+"""Batches in, energies, forces and stress out."""

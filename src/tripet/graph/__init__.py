@@ -1,0 +1,1 @@
+"""Structures as flat arrays, and their candidate neighbours."""

@@ -1,0 +1,107 @@
+"""Find every pair of atoms within a radius, on the host."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from ase.cell import Cell
+from ase.geometry import minkowski_reduce
+from torch import Tensor
+from vesin import NeighborList
+
+from tripet.errors import StructureError
+from tripet.graph.batch import Batch
+
+MAX_NEIGHBORS = 8192
+"""Atoms within the search radius of one atom. Diamond has 740 within 10 Å."""
+
+COINCIDENT_DISTANCE = 1e-6
+"""In Å. Closer atoms are taken to be at one point, where forces have no direction."""
+
+_SKEWED = 4.0
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Ordered pairs, sorted by (centre, neighbour, shift). Centre i owns pairs starts[i] to starts[i + 1].
+
+    A pair's vector is positions[neighbour] - positions[centre] + shift @ lattice. All tensors are int32.
+    """
+
+    starts: Tensor
+    neighbors: Tensor
+    shifts: Tensor
+
+
+def search_on_host(batch: Batch, radius: float, device: torch.device) -> Candidates:
+    counts, neighbors, shifts = [], [], []
+    for structure in range(len(batch)):
+        atoms = batch.atoms_of(structure)
+        positions, lattice = batch.positions[atoms], batch.lattices[structure]
+        if len(positions):
+            centres, others, images = _sorted_pairs(positions, lattice, radius, structure)
+            counts.append(np.bincount(centres, minlength=len(positions)))
+            neighbors.append(others + atoms.start)
+            shifts.append(images)
+    arrays = np.concatenate([[0], *counts]).cumsum(), np.concatenate(neighbors), np.concatenate(shifts)
+    return Candidates(*(torch.from_numpy(array.astype(np.int32)).to(device) for array in arrays))
+
+
+def coincident_atoms(batch: Batch, structure: int) -> tuple[int, int] | None:
+    positions, lattice = batch.positions[batch.atoms_of(structure)], batch.lattices[structure]
+    cell, _ = _reduced_cell(lattice)
+    search = NeighborList(cutoff=2 * COINCIDENT_DISTANCE, full_list=False)
+    pairs = search.compute(positions, cell, lattice.any(axis=1), "P")[0]
+    return min((tuple(sorted(pair)) for pair in pairs.tolist()), default=None)
+
+
+def too_dense(neighbors: float, radius: float, structure: int) -> StructureError:
+    return StructureError(
+        f"the density, {neighbors / _sphere_volume(radius):.3g} atoms/Å³, puts about {neighbors:,.0f} neighbours within "
+        f"{radius:g} Å of an atom, and the limit is {MAX_NEIGHBORS:,}; are the positions and the cell in Å?",
+        structure,
+    )
+
+
+def _sorted_pairs(
+    positions: np.ndarray, lattice: np.ndarray, radius: float, structure: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    periodic = lattice.any(axis=1)
+    cell, to_original = _reduced_cell(lattice)
+    fractions = positions @ np.linalg.inv(cell)
+    if (neighbors := _crowding(fractions, cell, periodic, radius)) > MAX_NEIGHBORS:
+        raise too_dense(neighbors, radius, structure)
+    wraps = np.floor(fractions).astype(np.int64) * periodic
+    search = NeighborList(cutoff=radius, full_list=True)
+    pairs, shifts = search.compute(positions - wraps @ cell, cell, periodic, "PS", copy=False)
+    centres, others = pairs.astype(np.int64).T
+    shifts = shifts @ to_original
+    span = 2 * np.abs(shifts).max(axis=0, initial=0) + 1
+    keys = (((centres * len(positions) + others) * span[0] + shifts[:, 0]) * span[1] + shifts[:, 1]) * span[2]
+    order = torch.from_numpy(keys + shifts[:, 2]).argsort().numpy()
+    centres, others, wraps = centres[order], others[order], wraps @ to_original
+    return centres, others, shifts[order] + wraps[centres] - wraps[others]
+
+
+def _reduced_cell(lattice: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A full cell of the same lattice that is not very skewed, and the matrix that maps its shifts back."""
+    cell = Cell(lattice).complete().array
+    if np.linalg.norm(cell, axis=1).prod() < _SKEWED * abs(np.linalg.det(cell)):
+        return cell, np.eye(3, dtype=np.int64)
+    reduced, to_original = minkowski_reduce(cell, lattice.any(axis=1))
+    return np.asarray(reduced), to_original
+
+
+def _crowding(fractions: np.ndarray, cell: np.ndarray, periodic: np.ndarray, radius: float) -> float:
+    """Roughly the most neighbours of any atom, from the fullest bin: cheap even where a search would not be."""
+    heights = 1 / np.linalg.norm(np.linalg.inv(cell), axis=0)
+    side = _sphere_volume(radius) ** (1 / 3)
+    bins_per_cell = np.where(periodic, np.maximum(1, np.floor(heights / side)), heights / side)
+    bins = np.floor(np.where(periodic, fractions % 1, fractions - fractions.min(axis=0)) * bins_per_cell)
+    keys = bins.astype(np.int64) @ np.array([1, 1 << 21, 1 << 42])
+    fullest = np.unique(keys, return_counts=True)[1].max()
+    return float(fullest * np.maximum(1, side * bins_per_cell / heights).prod())
+
+
+def _sphere_volume(radius: float) -> float:
+    return 4 / 3 * np.pi * radius**3

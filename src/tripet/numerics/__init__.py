@@ -1,0 +1,1 @@
+"""Number formats, their splitting, and their emulation in plain torch."""
