@@ -1,9 +1,12 @@
 """What a PET model is made of, in the names of checkpoint version 16."""
 
+import hashlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from tripet.errors import ModelError
@@ -93,6 +96,16 @@ class Checkpoint:
     energies: dict[str, EnergyTarget] = field(repr=False)
     rms_epsilon: float
     covalent_radii: Tensor | None = field(default=None, repr=False)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A SHA-256 of the weights, which identifies the model whatever its file is called."""
+        digest = hashlib.sha256(f"{self.hypers.cutoff} {self.hypers.num_neighbors_adaptive}".encode())
+        for name, weight in sorted(self.weights.items()):
+            # Index buffers hold uninitialised memory.
+            if weight.is_floating_point() or name.endswith(("_composition_buffer", "_scaler_buffer")):
+                digest.update(weight.detach().contiguous().flatten().view(torch.uint8).numpy())
+        return digest.hexdigest()
 
     def energy_target(self, variant: str | None) -> str:
         """The name of the energy head for a variant such as "pbe0"."""

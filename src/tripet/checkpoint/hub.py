@@ -29,7 +29,9 @@ def locate(model: str | os.PathLike[str], version: str | None = None) -> Path:
     else:
         path = Path(text).expanduser()
     if not path.is_file():
-        raise ModelError(f"no model {text!r}: give a checkpoint file, a published name such as {DEFAULT_MODEL}, or demo")
+        raise ModelError(
+            f"no model {text!r}: give a checkpoint file, a published name such as {DEFAULT_MODEL}, or demo"
+        )
     return path
 
 

@@ -11,7 +11,12 @@ from tripet.errors import ModelError
 
 # What a file older than each version means when it lacks these keys.
 _IMPLIED_BEFORE: dict[int, dict[str, Any]] = {
-    8: {"normalization": "LayerNorm", "activation": "SiLU", "transformer_type": "PostLN", "featurizer_type": "residual"},
+    8: {
+        "normalization": "LayerNorm",
+        "activation": "SiLU",
+        "transformer_type": "PostLN",
+        "featurizer_type": "residual",
+    },
     10: {"num_neighbors_adaptive": None, "cutoff_function": "Cosine"},
     12: {"adaptive_cutoff_method": "grid"},
 }

@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,10 +15,12 @@ from tripet.engine.plain_step import PlainStep
 from tripet.engine.results import COLUMNS, Result, collect
 from tripet.errors import InputError, StructureError
 from tripet.graph.batch import Batcher
-from tripet.model.folding import fold
+from tripet.numerics.precisions import Precision
 from tripet.numerics.selection import select_device, select_precision
 from tripet.numerics.torch_state import exact_arithmetic
-from tripet.ops import plain
+
+if TYPE_CHECKING:
+    from tripet.engine.fused_step import FusedStep
 
 Model = str | os.PathLike[str] | Checkpoint
 
@@ -53,9 +54,7 @@ class Potential:
         self.checkpoint, self.variant, self.device, self.precision = checkpoint, variant, device, precision
         arithmetic = select_precision(precision, device)
         with torch.inference_mode(False), exact_arithmetic(device):
-            prepare = partial(plain.prepare, precision=arithmetic, device=device)
-            network = fold(checkpoint, checkpoint.energy_target(variant), prepare)
-        self._step = PlainStep(network, arithmetic, device)
+            self._step = self._make_step(checkpoint.energy_target(variant), arithmetic)
         self._batcher = Batcher(checkpoint.elements, checkpoint.hypers)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -78,6 +77,15 @@ class Potential:
             except StructureError as error:
                 raise StructureError(error.reason, len(results) + (error.index or 0)) from None
         return results
+
+    def _make_step(self, target: str, precision: Precision) -> "PlainStep | FusedStep":
+        if precision.is_native or self.device.type == "cpu":
+            return PlainStep(self.checkpoint, target, precision, self.device)
+        from tripet.engine.fused_step import FusedStep
+        from tripet.kernels.launch import Card
+
+        with torch.cuda.device(self.device):
+            return FusedStep(self.checkpoint, target, precision, Card.of(self.device))
 
     def _groups(self, structures: Iterable[Atoms]) -> Iterator[list[Atoms]]:
         group: list[Atoms] = []

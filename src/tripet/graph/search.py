@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from ase.cell import Cell
 from ase.geometry import minkowski_reduce
 from torch import Tensor
 from vesin import NeighborList
@@ -14,6 +13,9 @@ from tripet.graph.batch import Batch
 
 MAX_NEIGHBORS = 8192
 """Atoms within the search radius of one atom. Diamond has 740 within 10 Å."""
+
+MAX_PAIRS = 2_000_000_000
+"""Pairs are counted in int32."""
 
 COINCIDENT_DISTANCE = 1e-6
 """In Å. Closer atoms are taken to be at one point, where forces have no direction."""
@@ -43,6 +45,7 @@ def search_on_host(batch: Batch, radius: float, device: torch.device) -> Candida
             counts.append(np.bincount(centres, minlength=len(positions)))
             neighbors.append(others + atoms.start)
             shifts.append(images)
+    refuse_crowds(np.concatenate(counts), batch, radius)
     arrays = np.concatenate([[0], *counts]).cumsum(), np.concatenate(neighbors), np.concatenate(shifts)
     return Candidates(*(torch.from_numpy(array.astype(np.int32)).to(device) for array in arrays))
 
@@ -55,7 +58,28 @@ def coincident_atoms(batch: Batch, structure: int) -> tuple[int, int] | None:
     return min((tuple(sorted(pair)) for pair in pairs.tolist()), default=None)
 
 
-def too_dense(neighbors: float, radius: float, structure: int) -> StructureError:
+def complete_cells(lattices: np.ndarray) -> np.ndarray:
+    """Each lattice with its zero rows replaced by unit vectors at right angles to all the others."""
+    is_open = ~lattices.any(axis=2)
+    if not is_open.any():
+        return lattices
+    # The last right singular vectors span what the periodic vectors do not.
+    picks = (3 - is_open.cumsum(axis=1)).clip(max=2)
+    normals = np.take_along_axis(np.linalg.svd(lattices)[2], picks[:, :, None], axis=1)
+    return np.where(is_open[:, :, None], normals, lattices)
+
+
+def refuse_crowds(counts: np.ndarray, batch: Batch, radius: float) -> None:
+    """`counts` is each atom's number of candidates."""
+    atom = counts.argmax()
+    structure = int(batch.starts.searchsorted(atom, side="right")) - 1
+    if counts[atom] > MAX_NEIGHBORS:
+        raise _too_dense(counts[atom], radius, structure)
+    if counts.sum(dtype=np.int64) > MAX_PAIRS:
+        raise StructureError(f"there are more than {MAX_PAIRS:,} pairs of atoms within {radius:g} Å", structure)
+
+
+def _too_dense(neighbors: float, radius: float, structure: int) -> StructureError:
     return StructureError(
         f"the density, {neighbors / _sphere_volume(radius):.3g} atoms/Å³, puts about {neighbors:,.0f} neighbours within "
         f"{radius:g} Å of an atom, and the limit is {MAX_NEIGHBORS:,}; are the positions and the cell in Å?",
@@ -69,8 +93,8 @@ def _sorted_pairs(
     periodic = lattice.any(axis=1)
     cell, to_original = _reduced_cell(lattice)
     fractions = positions @ np.linalg.inv(cell)
-    if (neighbors := _crowding(fractions, cell, periodic, radius)) > MAX_NEIGHBORS:
-        raise too_dense(neighbors, radius, structure)
+    if (neighbors := _crowding(fractions, cell, periodic, radius)) > 2 * MAX_NEIGHBORS:
+        raise _too_dense(neighbors, radius, structure)
     wraps = np.floor(fractions).astype(np.int64) * periodic
     search = NeighborList(cutoff=radius, full_list=True)
     pairs, shifts = search.compute(positions - wraps @ cell, cell, periodic, "PS", copy=False)
@@ -85,7 +109,7 @@ def _sorted_pairs(
 
 def _reduced_cell(lattice: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A full cell of the same lattice that is not very skewed, and the matrix that maps its shifts back."""
-    cell = Cell(lattice).complete().array
+    cell = complete_cells(lattice[None])[0]
     if np.linalg.norm(cell, axis=1).prod() < _SKEWED * abs(np.linalg.det(cell)):
         return cell, np.eye(3, dtype=np.int64)
     reduced, to_original = minkowski_reduce(cell, lattice.any(axis=1))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+from torch.profiler import record_function
 
 from tripet.graph.batch import Batch
 from tripet.graph.search import Candidates
@@ -20,7 +21,8 @@ class SkinnedList:
     def candidates(self, batch: Batch) -> Candidates:
         if self._built is None or not self._covers(self._built[0], batch):
             self._built = None  # Frees the old list before the new one is made.
-            self._built = batch, self._search(batch, self._reach + SKIN)
+            with record_function("tripet.graph"):
+                self._built = batch, self._search(batch, self._reach + SKIN)
             self.rebuilds += 1
         return self._built[1]
 

@@ -50,7 +50,9 @@ class _Folder:
             node_table = self._prepare(Table(self.tensor(f"node_embedders.{index}.weight"), "element"))
         if not residual:
             norm = self._norm(f"combination_norms.{index}", "LayerNorm")
-            hidden = replace(_after_norm(self._linear(f"combination_mlps.{index}.0"), norm), norm=None)
+            hidden = replace(
+                _after_norm(self._linear(f"combination_mlps.{index}.0"), norm), norm=None, input_sections=2
+            )
             combine = self._silu_mlp(hidden, self._linear(f"combination_mlps.{index}.2"))
         if residual or index == hypers.num_gnn_layers - 1:
             readout = Readout(*(self._head(kind, index if residual else 0) for kind in ("node", "edge")))

@@ -53,7 +53,9 @@ def pairs_within(reach: float, batch: Batch, candidates: Candidates) -> Pairs:
 
 def select_edges(pairs: Pairs, atoms: int, hypers: Hypers) -> Edges:
     radii = atom_radii(pairs.centres, pairs.distances, atoms, hypers)
-    depths = ((gather(radii, pairs.centres) + gather(radii, pairs.neighbors)) / 2 - pairs.distances) / hypers.cutoff_width
+    depths = (
+        (gather(radii, pairs.centres) + gather(radii, pairs.neighbors)) / 2 - pairs.distances
+    ) / hypers.cutoff_width
     kept = (depths > 0).nonzero()[:, 0]
     centres, neighbors = pairs.centres[kept], pairs.neighbors[kept]
     # Negating shifts reverses their order, so the images of one pair come backwards in the reversed pair.

@@ -32,6 +32,8 @@ class Linear:
     norm: Norm | None = None
     activation: Activation = "none"
     geometry: Tensor | None = None
+    input_sections: int = 1
+    """2 if x is an edge and its reverse, side by side."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,5 @@
+import sys
+
+from tripet.cli import main
+
+sys.exit(main())

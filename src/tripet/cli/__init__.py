@@ -1,0 +1,47 @@
+"""The `tripet` command. Each subcommand's module has `add_arguments` and `run`, and imports torch only in `run`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+import tripet
+from tripet.errors import InputError, OutOfMemoryError
+
+BAD_INPUT = 2
+
+_COMMANDS = {
+    "eval": "compute energy, forces and stress for every structure in a file",
+    "relax": "minimise the energy of each structure in a file",
+    "md": "run molecular dynamics",
+    "validate": "show whether a faster arithmetic or calculator keeps the physics",
+    "bench": "time force calls or matrix products, beside the peers that are installed",
+    "models": "list, describe and download models",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(BAD_INPUT, f"{self.prog}: error: {message}\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = _Parser(prog="tripet", description=tripet.__doc__)
+    parser.add_argument("--version", action="version", version=f"tripet {tripet.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name in argv[:1]:
+            module = import_module(f"tripet.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    try:
+        return arguments.run(arguments)
+    except (InputError, OutOfMemoryError, OSError) as error:
+        print(f"tripet {arguments.command}: error: {' '.join(str(error).split())}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,34 @@
+"""The options that choose a model and how it runs."""
+
+import argparse
+from typing import Any
+
+from tripet.checkpoint.hub import DEFAULT_MODEL
+from tripet.numerics.precisions import PRECISION_NAMES
+
+
+def add_model_options(parser: argparse.ArgumentParser, default_model: str | None = DEFAULT_MODEL) -> None:
+    """All but `--precision`, which some commands take as a list."""
+    group = parser.add_argument_group("model")
+    group.add_argument(
+        "--model",
+        default=default_model,
+        help="a checkpoint file, a published name, or demo" + (" (default: %(default)s)" if default_model else ""),
+    )
+    group.add_argument("--model-version", metavar="X.Y.Z", help="of a published model (default: the newest)")
+    group.add_argument("--variant", help="another energy head of the model, such as pbe0")
+    group.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+
+
+def add_precision_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--precision", default="auto", choices=PRECISION_NAMES, help="(default: %(default)s)")
+
+
+def model_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Keyword arguments for `tripet.load` and `PETCalculator`, all but `precision`."""
+    return {
+        "model": arguments.model,
+        "version": arguments.model_version,
+        "variants": {"energy": arguments.variant},
+        "device": arguments.device,
+    }

@@ -1,0 +1,47 @@
+"""Launch kernels, or only compile them, and describe the card that they are for."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+
+_rehearsing = ContextVar("rehearsing", default=False)
+
+
+@dataclass(frozen=True)
+class Card:
+    device: torch.device
+    capability: int
+    multiprocessors: int
+
+    @staticmethod
+    def of(device: torch.device) -> "Card":
+        if device.type == "cpu":  # Triton's interpreter
+            return Card(device, capability=0, multiprocessors=1)
+        properties = torch.cuda.get_device_properties(device)
+        return Card(device, 10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
+    kernel.run(*arguments, grid=(programs,), warmup=_rehearsing.get(), enable_fp_fusion=True, **options)
+
+
+@contextmanager
+def rehearsal() -> Iterator[None]:
+    """Within it, a launch runs nothing, and compiles its kernel on another core."""
+    token = _rehearsing.set(True)
+    try:
+        with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool, triton.AsyncCompileMode(pool):
+            yield
+    finally:
+        _rehearsing.reset(token)
+
+
+def is_rehearsal() -> bool:
+    return _rehearsing.get()

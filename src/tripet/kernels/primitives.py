@@ -1,0 +1,34 @@
+"""Small device functions. Triton's own `exp` and `/` spend instructions on subnormal results that nothing here needs."""
+
+import math
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def exp(x):
+    return tl.exp2(x * _LOG2_E)
+
+
+@triton.jit
+def sigmoid(x):
+    if INTERPRETED:
+        return 1 / (1 + exp(-x))
+    else:
+        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [1 + exp(-x)], tl.float32, True, 1)
+
+
+@triton.jit
+def inverse_rms(squares, width, epsilon):
+    return tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(squares, width * 1.0) + epsilon))
+
+
+@triton.jit
+def prefetch(pointers):
+    """Start bringing these cache lines into L2."""
+    if not INTERPRETED:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)

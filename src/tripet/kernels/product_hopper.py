@@ -1,0 +1,259 @@
+"""x @ weight.T with an epilogue, for FP16x3 on Hopper, in Gluon.
+
+A persistent block has feeder warps, which stream tiles into rings in shared memory, and one or two workers of four
+warps and 64 rows each. Workers share the weights but do not run in step, so one splits its x, or runs its
+epilogue, while the Tensor Cores serve the other. Weights that fit their ring stay there for all of a block's tiles.
+
+Weights are stored with their rows and columns shuffled (see `shuffle`), so that each thread's values are adjacent
+in x and in the output, and move 16 bytes at a time.
+"""
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from tripet.kernels.dot import K_BLOCK, split_rows
+from tripet.kernels.epilogue import HALF_RUN, finish
+from tripet.kernels.primitives import inverse_rms, prefetch
+
+WORKER_ROWS = gl.constexpr(64)
+
+# Both were renamed after Triton 3.6.
+_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+_load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+
+
+def shuffle(parts: Tensor) -> Tensor:
+    """Reorder (parts, width, depth) from memory order to the order in which wgmma hands values to threads."""
+    count, width, depth = parts.shape
+    blocks = parts.reshape(count, width // 16, 4, 2, 2, depth // 32, 4, 4, 2)
+    return blocks.permute(0, 1, 3, 2, 4, 5, 7, 6, 8).reshape(count, width, depth)
+
+
+def describe(matrix: Tensor, rows: int) -> TensorDescriptor:
+    layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8 * matrix.element_size(), rank=2)
+    return TensorDescriptor.from_tensor(matrix, [rows, K_BLOCK.value], layout)
+
+
+@gluon.jit(do_not_specialize=["rms_width"])
+def hopper_product(
+    x,
+    weight,
+    live_rows,
+    width,
+    depth,
+    rms_width,
+    rms_epsilon,
+    epilogue,
+    STEP: gl.constexpr,
+    RMS: gl.constexpr,
+    P: gl.constexpr,
+    TILE: gl.constexpr,
+):
+    """`x` and `weight` are descriptors; `weight` is (2 * width, depth), its high parts first."""
+    WORKERS: gl.constexpr = TILE.workers
+    row_count = gl.load(live_rows)
+    column_tiles, blocks = width // TILE.columns, depth // K_BLOCK
+    resident = (blocks * TILE.pieces <= TILE.weight_stages) & (gl.num_programs(0) % column_tiles == 0)
+    tiling = (gl.cdiv(row_count, WORKERS * WORKER_ROWS) * column_tiles, column_tiles, blocks, resident)
+    weights = _ring(weight, TILE.weight_stages, 2, WORKERS)
+    first = _ring(x, TILE.x_stages, 1, 1)
+    job = (tiling, row_count, width, rms_width, rms_epsilon)
+    if WORKERS == 1:
+        gl.warp_specialize(
+            [
+                (_work, (first, weights, job, epilogue, 0, STEP, RMS, P, TILE)),
+                (_feed_x, (x, first, job, epilogue, 0, STEP, TILE)),
+                (_feed_weights, (weight, weights, job, TILE)),
+            ],
+            [1, 1],
+            [24, 24],
+        )
+    else:
+        second = _ring(x, TILE.x_stages, 1, 1)
+        gl.warp_specialize(
+            [
+                (_work, (first, weights, job, epilogue, 0, STEP, RMS, P, TILE)),
+                (_work, (second, weights, job, epilogue, 1, STEP, RMS, P, TILE)),
+                (_feed_x, (x, first, job, epilogue, 0, STEP, TILE)),
+                (_feed_x, (x, second, job, epilogue, 1, STEP, TILE)),
+                (_feed_weights, (weight, weights, job, TILE)),
+            ],
+            [4, 1, 1, 1],
+            [240, 24, 24, 24],
+        )
+
+
+@gluon.jit
+def _ring(source, STAGES: gl.constexpr, TILES: gl.constexpr, READERS: gl.constexpr):
+    """Buffers for TILES tiles a stage, with a barrier that says a stage is full and one that says it is free."""
+    shape: gl.constexpr = source.block_type.shape
+    tiles = gl.allocate_shared_memory(source.dtype, [STAGES * TILES, shape[0], shape[1]], source.layout)
+    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(full.index(stage), count=1)
+        mbarrier.init(free.index(stage), count=READERS)
+    return tiles, full, free
+
+
+@gluon.jit
+def _await(barriers, step, FIRST_LAP_OPEN: gl.constexpr):
+    """Wait for the stage that `step` uses, and return it."""
+    STAGES: gl.constexpr = barriers.shape[0]
+    step = step.to(gl.uint32)
+    stage = (step % STAGES).to(gl.int32)
+    mbarrier.wait(barriers.index(stage), (step // STAGES + FIRST_LAP_OPEN).to(gl.int32) & 1)
+    return stage
+
+
+@gluon.jit
+def _feed_x(x, ring, job, e, WORKER: gl.constexpr, STEP: gl.constexpr, TILE: gl.constexpr):
+    tiles, full, free = ring
+    tiling, row_count, width, _, _ = job
+    tile_count, column_tiles, blocks, _ = tiling
+    step = 0
+    for tile in range(gl.program_id(0), tile_count, gl.num_programs(0)):
+        row = (tile // column_tiles * TILE.workers + WORKER) * WORKER_ROWS
+        for block in range(blocks):
+            stage = _await(free, step, 1)
+            mbarrier.expect(full.index(stage), x.block_type.nbytes)
+            _load_tile(x, [row, block * K_BLOCK], full.index(stage), tiles.index(stage))
+            step += 1
+        # What the tile's epilogue will read comes into L2 while its products are still running.
+        rows = gl.minimum(row + gl.arange(0, WORKER_ROWS, gl.BlockedLayout([1], [32], [1], [0])), row_count - 1)
+        at = rows.to(gl.int64) * width + tile % column_tiles * TILE.columns
+        _prefetch_rows(e.first_residual, at, TILE.columns)
+        _prefetch_rows(e.second_residual, at, TILE.columns)
+        _prefetch_rows(e.gated_output, at, TILE.columns)
+        if STEP == "silu_gradient" or STEP == "gated_gradient":
+            _prefetch_rows(e.saved, at, TILE.columns)
+
+
+@gluon.jit
+def _prefetch_rows(array, at, COLUMNS: gl.constexpr):
+    if array is not None:
+        for column in range(0, COLUMNS, 32):
+            prefetch(array + at + column)
+
+
+@gluon.jit
+def _feed_weights(weight, ring, job, TILE: gl.constexpr):
+    tiles, full, free = ring
+    tiling, _, width, _, _ = job
+    tile_count, column_tiles, blocks, resident = tiling
+    step = 0
+    last = gl.where(resident, gl.minimum(tile_count, gl.num_programs(0)), tile_count)
+    for tile in range(gl.program_id(0), last, gl.num_programs(0)):
+        first_column = tile % column_tiles * TILE.columns
+        for block in range(blocks):
+            for column in range(first_column, first_column + TILE.columns, TILE.piece):
+                stage = _await(free, step, 1)
+                mbarrier.expect(full.index(stage), 2 * weight.block_type.nbytes)
+                _load_tile(weight, [column, block * K_BLOCK], full.index(stage), tiles.index(2 * stage))
+                _load_tile(weight, [width + column, block * K_BLOCK], full.index(stage), tiles.index(2 * stage + 1))
+                step += 1
+
+
+@gluon.constexpr_function
+def _accumulator_layout(columns):
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+
+
+@gluon.constexpr_function
+def _line_layout(columns):
+    """Eight lanes cover a whole cache line of a row. It is one exchange between lanes from the accumulator's."""
+    registers = [[0, 1], [0, 2], [1, 0], [8, 0]] + ([[0, 32]] if columns == 64 else [])
+    lanes = [[0, 4], [0, 8], [0, 16], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, columns])
+
+
+@gluon.jit
+def _work(
+    xs,
+    weights,
+    job,
+    epilogue,
+    WORKER: gl.constexpr,
+    STEP: gl.constexpr,
+    RMS: gl.constexpr,
+    P: gl.constexpr,
+    TILE: gl.constexpr,
+):
+    tiling, row_count, width, rms_width, rms_epsilon = job
+    tile_count, column_tiles, blocks, resident = tiling
+    PIECE: gl.constexpr = TILE.piece
+    PIECES: gl.constexpr = TILE.pieces
+    MMA: gl.constexpr = _accumulator_layout(PIECE)
+    HALF: gl.constexpr = _line_layout(PIECE // 2)
+    step = 0
+    for tile in range(gl.program_id(0), tile_count, gl.num_programs(0)):
+        totals = ()
+        for _ in gl.static_range(PIECES):
+            totals = totals + (gl.full((WORKER_ROWS, PIECE), 0.0, gl.float32, MMA),)
+        squares = gl.full((WORKER_ROWS,), 0.0, gl.float32, gl.SliceLayout(1, MMA))
+        for block in range(blocks):
+            x_stage = _await(xs[1], step, 0)
+            high, low, units, squares = _split_x(xs[0].index(x_stage), squares, RMS, P, MMA)
+            sums = ()
+            for piece in gl.static_range(PIECES):
+                stage = _await(weights[1], gl.where(resident, block, step) * PIECES + piece, 0)
+                product = _start_product(high, low, weights[0], stage, MMA)
+                if piece == 0:
+                    # Only now has every warp surely read its x: a barrier alone does not wait for loads in flight.
+                    _barrier()
+                    mbarrier.arrive(xs[2].index(x_stage))
+                product, high, low = hopper.warpgroup_mma_wait(0, deps=(product, high, low))
+                _barrier()
+                mbarrier.arrive(weights[2].index(stage), pred=not resident)
+                sums = sums + (_add_now(product, units[:, None], totals[piece]),)
+            totals = sums
+            step += 1
+        factors = inverse_rms(squares, rms_width, rms_epsilon)[:, None] if RMS else 1.0
+        first_row = (tile // column_tiles * TILE.workers + WORKER) * WORKER_ROWS
+        rows = first_row + gl.arange(0, WORKER_ROWS, gl.SliceLayout(1, HALF))[:, None]
+        offsets = gl.arange(0, PIECE // 2, gl.SliceLayout(0, HALF))[None, :]
+        for piece in gl.static_range(PIECES):
+            left, right = _halves(totals[piece] * factors, HALF)
+            first_column = tile % column_tiles * TILE.columns + piece * PIECE
+            finish(left, right, rows, rows < row_count, first_column, offsets, width, epilogue, STEP)
+
+
+@gluon.jit
+def _split_x(tile, squares, RMS: gl.constexpr, P: gl.constexpr, MMA: gl.constexpr):
+    block = tile.load(gl.DotOperandLayout(0, MMA, 8))
+    block = block.reshape(WORKER_ROWS, K_BLOCK // 32, 4, 4, 2).permute(0, 1, 3, 2, 4).reshape(WORKER_ROWS, K_BLOCK)
+    block = gl.convert_layout(block, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
+    if RMS:
+        squares += gl.convert_layout(gl.sum(block * block, 1), squares.type.layout, assert_trivial=True)
+    parts, units = split_rows(block, P)
+    return parts[0], parts[1], gl.convert_layout(units.reshape(WORKER_ROWS), squares.type.layout), squares
+
+
+@gluon.jit
+def _start_product(high, low, tiles, stage, MMA: gl.constexpr):
+    weight_high, weight_low = tiles.index(2 * stage).permute((1, 0)), tiles.index(2 * stage + 1).permute((1, 0))
+    product = gl.full((WORKER_ROWS, tiles.shape[1]), 0.0, gl.float32, MMA)
+    product = hopper.warpgroup_mma(low, weight_high, product, use_acc=False, is_async=True)
+    product = hopper.warpgroup_mma(high, weight_low, product, is_async=True)
+    return hopper.warpgroup_mma(high, weight_high, product, is_async=True)
+
+
+@gluon.jit
+def _add_now(product, units, total):
+    """product * units + total. Left to itself, the compiler delays this, and runs out of registers for the products."""
+    return gl.inline_asm_elementwise(
+        "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [product, units, total], gl.float32, False, 1
+    )
+
+
+@gluon.jit
+def _halves(total, HALF: gl.constexpr):
+    """Undo the shuffle of the columns, and part them as the epilogue expects."""
+    PIECE: gl.constexpr = total.shape[1]
+    columns = total.reshape(WORKER_ROWS, PIECE // 64, 2, HALF_RUN // 16, 2, 4, 2).permute(0, 1, 3, 5, 4, 6, 2)
+    left, right = columns.reshape(WORKER_ROWS, PIECE // 2, 2).split()
+    return gl.convert_layout(left, HALF), gl.convert_layout(right, HALF)

@@ -1,0 +1,76 @@
+"""Rows of activations, and the record from which the backward pass runs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Lane:
+    """The nodes or the edges. Their kernels run on separate streams, since only attention joins them."""
+
+    capacity: int
+    live_rows: Tensor
+    expected_rows: int
+    """What tiles are chosen for. It depends on the atoms alone, so bits do not depend on capacities."""
+    stream: torch.cuda.Stream | None
+
+    def active(self) -> AbstractContextManager[Any]:
+        return torch.cuda.stream(self.stream) if self.stream else nullcontext()
+
+    def empty(self, columns: int) -> Tensor:
+        """Memory is taken on the lane's own stream, so that it is never reused while that stream still needs it."""
+        with self.active():
+            return torch.empty(self.capacity, columns, dtype=torch.float32, device=self.live_rows.device)
+
+
+@dataclass
+class Slot:
+    """Where the gradient of some rows gathers. It does not hold the rows, which are freed unless a gradient needs them.
+
+    For activated rows it is the gradient before the activation: whoever computes it applies `step`.
+    """
+
+    terms: list[Tensor] = field(default_factory=list)
+    step: str = "none"
+    saved: Tensor | None = None
+    gated_output: Tensor | None = None
+
+    def take_term(self) -> Tensor | None:
+        """A term for a kernel to add in passing."""
+        return self.terms.pop() if self.terms else None
+
+
+@dataclass(frozen=True)
+class FusedRows:
+    data: Tensor
+    width: int
+    lane: Lane
+    slot: Slot | None
+    """None if the rows do not depend on the positions."""
+
+
+class Tape:
+    def __init__(self) -> None:
+        self._steps: list[Callable[[], None]] = []
+
+    def record(self, step: Callable[[], None]) -> None:
+        self._steps.append(step)
+
+    def run_backward(self) -> None:
+        while self._steps:
+            self._steps.pop()()
+
+
+@contextmanager
+def joined(nodes: Lane) -> Iterator[None]:
+    """Work on the current stream that comes after all node work so far, and before all node work to come."""
+    if nodes.stream:
+        torch.cuda.current_stream().wait_stream(nodes.stream)
+    yield
+    if nodes.stream:
+        nodes.stream.wait_stream(torch.cuda.current_stream())
