@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from ase import Atoms
+from torch import Tensor
 
 from tripet.checkpoint.contents import Checkpoint
 from tripet.checkpoint.hub import DEFAULT_MODEL, locate
 from tripet.checkpoint.reader import read_checkpoint
 from tripet.engine.plain_step import PlainStep
 from tripet.engine.results import COLUMNS, Result, collect
+from tripet.engine.tensors import TensorResults, to_structures, to_tensors
 from tripet.errors import InputError, StructureError
 from tripet.graph.batch import Batcher
 from tripet.numerics.precisions import Precision
@@ -77,6 +79,20 @@ class Potential:
             except StructureError as error:
                 raise StructureError(error.reason, len(results) + (error.index or 0)) from None
         return results
+
+    def evaluate_tensors(
+        self,
+        positions: Tensor,
+        numbers: Tensor,
+        cells: Tensor,
+        pbc: Tensor,
+        counts: Tensor,
+        charges: Tensor | None = None,
+        spins: Tensor | None = None,
+    ) -> TensorResults:
+        """`evaluate` for B structures laid end to end: `cells` (B, 3, 3) in rows, `pbc` (B, 3), `counts` (B,) atoms."""
+        structures = to_structures(positions, numbers, cells, pbc, counts, charges, spins)
+        return to_tensors(self.evaluate(structures), self.device)
 
     def _make_step(self, target: str, precision: Precision) -> "PlainStep | FusedStep":
         if precision.is_native or self.device.type == "cpu":

@@ -1,0 +1,1 @@
+"""Benchmarks: whole force calls beside upet, and matrix products beside cuBLAS."""
