@@ -1,0 +1,43 @@
+"""Refuse the files in which ASE would guess an element."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from ase import Atoms
+from ase.data import atomic_masses, atomic_numbers
+
+from tripet.errors import InputError
+
+
+def check_elements(atoms: Atoms, kind: str) -> None:
+    if kind.startswith("lammps"):
+        _check_lammps(atoms)
+    elif kind == "cif":
+        for site in atoms.info.get("occupancy", {}).values():
+            # A CIF writes "?" or "." for a value that it leaves at the default, 1.
+            if len(site) > 1 or any(not isinstance(share, str) and abs(share - 1) > 1e-3 for share in site.values()):
+                shares = ", ".join(f"{symbol} {share}" for symbol, share in site.items())
+                raise InputError(f"a site has partial occupancy ({shares}); make an ordered structure first")
+    elif kind == "proteindatabank":
+        # Many programs write 0 where they mean nothing.
+        shares = atoms.arrays.get("occupancy", np.ones(0))
+        if len(partial := np.flatnonzero((shares > 0) & (shares < 1))):
+            raise InputError(f"atom {partial[0]} has partial occupancy; keep one location, at occupancy 1")
+
+
+def check_pdb_lines(lines: Iterable[str]) -> None:
+    """Without the element column ASE goes by the atom's name, and an alpha carbon, CA, becomes calcium."""
+    for number, line in enumerate(lines, start=1):
+        if line.startswith(("ATOM", "HETATM")) and line[76:78].strip().capitalize() not in atomic_numbers:
+            raise InputError(f"line {number} has no element symbol in columns 77-78")
+
+
+def _check_lammps(atoms: Atoms) -> None:
+    """ASE takes the element of the nearest mass or, with no masses, the type for the atomic number."""
+    if atoms.has("masses"):
+        for mass in np.unique(atoms.get_masses()):
+            # Narrow enough to tell CH2 from N, and a placeholder of 1.0 from H.
+            if np.count_nonzero(np.abs(atomic_masses[1:] - mass) < min(0.015, 0.002 * mass)) != 1:
+                raise InputError(f"the mass {mass:.6g} does not determine an element; give standard atomic weights")
+    elif np.array_equal(atoms.numbers, atoms.arrays.get("type", ())):
+        raise InputError("LAMMPS atom types do not determine the elements; add masses or element names to the file")

@@ -1,0 +1,92 @@
+"""Format a structure and its results as one frame of extended XYZ."""
+
+import re
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+from ase.constraints import FixAtoms, FixCartesian
+from ase.io.extxyz import key_val_dict_to_str, output_column_format
+from ase.io.jsonio import encode
+from ase.stress import voigt_6_to_full_3x3_stress
+
+from tripet.engine.results import Result
+from tripet.files.xyz import CONSTRAINTS_KEY
+
+_RESULT_NAMES = ("energy", "energies", "forces", "stress")
+
+
+def format_frame(atoms: Atoms, result: Result, fields: Mapping[str, Any], per_atom_energies: bool = True) -> str:
+    """ASE makes the header. The rows are made here, because its writer rounds them to eight decimals."""
+    info, arrays = _input_fields(atoms, {*_RESULT_NAMES, *fields})
+    info = {"energy": result.energy, **fields, **info}
+    if result.stress is not None:
+        info["stress"] = voigt_6_to_full_3x3_stress(result.stress)
+    columns = {"symbols": np.array(atoms.get_chemical_symbols(), dtype=str), "positions": atoms.positions}
+    columns |= arrays | {"forces": result.forces} | ({"energies": result.energies} if per_atom_energies else {})
+    if not (movable := _move_mask(atoms)).all():
+        columns["move_mask"] = movable
+    if others := [c for c in atoms.constraints if not isinstance(c, FixAtoms | FixCartesian)]:
+        info[CONSTRAINTS_KEY] = encode([constraint.todict() for constraint in others])
+    header, *_ = output_column_format(atoms, list(columns), columns, write_info=False)
+    rows = map(" ".join, zip(*chain.from_iterable(map(_words, columns.values())), strict=True))
+    return "\n".join([str(len(atoms)), " ".join([header, *map(_pair, info.items())]), *rows, ""])
+
+
+def _input_fields(atoms: Atoms, ours: set[str]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """What the input carried. Its labels, and names that are also ours, get the prefix `input_`."""
+    info = dict(atoms.info)
+    arrays = {name: array for name, array in atoms.arrays.items() if name not in ("numbers", "positions")}
+    labels = getattr(atoms.calc, "results", {})
+    taken = {*info, *arrays}
+
+    def renamed(name: str) -> str:
+        name = f"input_{name}"
+        return renamed(name) if name in taken else name
+
+    for name, value in labels.items():
+        home = arrays if name in ("forces", "energies", "stresses", "charges", "magmoms") else info
+        home[new_name := renamed(name)] = value
+        taken.add(new_name)
+    for home in (info, arrays):
+        for name in sorted(ours & home.keys()):
+            home[renamed(name)] = home.pop(name)
+    return info, {name: _as_column(array) for name, array in arrays.items()}
+
+
+def _as_column(array: np.ndarray) -> np.ndarray:
+    array = np.asarray(array)
+    if array.ndim > 2:
+        array = array.reshape(len(array), np.prod(array.shape[1:]))
+    if array.dtype.kind in "OSU":
+        # A blank or an empty word would shift the columns after it.
+        words = [re.sub(r"\s+", "_", word.strip()) or "_" for word in array.astype(str).flat]
+        return np.array(words, dtype=str).reshape(array.shape)
+    return array.astype(np.int64) if array.dtype.kind == "u" else array
+
+
+def _move_mask(atoms: Atoms) -> np.ndarray:
+    movable = np.ones((len(atoms), 3), dtype=bool)
+    for constraint in atoms.constraints:
+        if isinstance(constraint, FixAtoms | FixCartesian):
+            movable[constraint.index] &= ~getattr(constraint, "mask", np.True_)
+    return movable[:, 0] if (movable == movable[:, :1]).all() else movable
+
+
+def _words(array: np.ndarray) -> list[list[str]]:
+    """One list for each column. `str` gives the shortest digits that read back as the same float."""
+    array = np.where(array, "T", "F") if array.dtype == bool else array
+    return [list(map(str, column)) for column in np.atleast_2d(array.T).tolist()]
+
+
+def _pair(item: tuple[str, Any]) -> str:
+    """ASE's `key=value`, mended where its own reader would not get the value back."""
+    key, value = item
+    if isinstance(value, dict | list | tuple):
+        value = f"_JSON {encode(value)}"
+    if isinstance(value, str):
+        # An empty value would swallow the next key.
+        value = re.sub(r"\s", " ", value).replace("\\", "\\\\") or " "
+    return key_val_dict_to_str({key: value})

@@ -1,0 +1,136 @@
+"""An output file that only grows, kept in step with its restart file."""
+
+import os
+import sys
+import time
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+from tripet.errors import InputError
+from tripet.files.restart import Restart, draft_of
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where a run writes, and what it may do to files that are there."""
+
+    path: Path
+    inputs: Sequence[Path]
+    overwrite: bool
+    resume: bool
+    save_seconds: float
+
+    @property
+    def restart_path(self) -> Path:
+        return self.path.with_name(f"{self.path.name}.restart")
+
+    def check(self) -> None:
+        path = self.path
+        if path.suffix.lower() not in (".xyz", ".extxyz"):
+            raise InputError(f"the output is extended XYZ, so its name must end in .xyz or .extxyz, unlike {path}")
+        if not path.parent.is_dir():
+            raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+        for written in (path, self.restart_path, draft_of(self.restart_path)):
+            if written.exists() and any(read.exists() and written.samefile(read) for read in self.inputs):
+                raise InputError(f"{written} is an input, and is never overwritten; choose another output")
+        if path.exists() and path.stat().st_size and not self.overwrite:
+            if not self.resume:
+                raise InputError(f"{path} exists; pass --overwrite to replace it or --resume to continue it")
+            if not self.restart_path.exists():
+                raise InputError(f"cannot resume {path}: {self.restart_path} is missing")
+
+    @contextmanager
+    def open(self, settings: dict[str, Any]) -> Iterator["Output"]:
+        self.check()
+        with FileIO(self.path, "a+") as file:
+            _lock(file)
+            try:
+                yield Output(self, file, settings)
+            finally:
+                if not os.fstat(file.fileno()).st_size:
+                    self.path.unlink(missing_ok=True)
+
+
+class Output:
+    """What is there stays untouched until the first `append` or `save`, so a run that cannot start costs nothing."""
+
+    def __init__(self, destination: Destination, file: FileIO, settings: dict[str, Any]) -> None:
+        self._destination, self._file = destination, file
+        self._restart = Restart(settings)
+        if destination.resume and destination.restart_path.exists():
+            self._restart = Restart.read(destination.restart_path)
+            self._check_resumable(settings)
+        self.resumed_state = self._restart.state
+        self._started, self._saved_at = False, time.monotonic()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._restart.output_bytes
+
+    @property
+    def save_is_due(self) -> bool:
+        return time.monotonic() - self._saved_at >= self._destination.save_seconds
+
+    def append(self, frames: str) -> None:
+        """All of it or, if the disk fills, none of it. Resuming drops whatever came after the last `save`."""
+        data, restart = frames.encode(), self._restart
+        with self._writing():
+            rest = memoryview(data)
+            while rest:
+                rest = rest[self._file.write(rest) :]
+        restart.output_bytes += len(data)
+        restart.output_crc32 = zlib.crc32(data, restart.output_crc32)
+
+    def save(self, state: dict[str, Any]) -> None:
+        with self._writing():
+            # The frames must reach the disk before the restart file that vouches for them.
+            os.fsync(self._file.fileno())
+            self._restart.state = state
+            self._restart.write(self._destination.restart_path)
+        self._saved_at = time.monotonic()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            if not self._started:
+                self._restart.write(self._destination.restart_path)
+                self._started = True
+                self._file.truncate(self._restart.output_bytes)
+            yield
+        except OSError as error:
+            advice = "fix that"
+            if self._started:
+                advice += ", then continue with --resume"
+                with suppress(OSError):
+                    self._file.truncate(self._restart.output_bytes)
+            raise OSError(f"cannot write {self._destination.path}: {error.strerror}; {advice}") from error
+
+    def _check_resumable(self, settings: dict[str, Any]) -> None:
+        path, restart = self._destination.path, self._restart
+        for name, value in settings.items():
+            if (before := restart.settings.get(name)) != value:
+                raise InputError(f"cannot resume {path}: its {name} was {before}, and is now {value}")
+        self._file.seek(0)
+        crc32, left = 0, restart.output_bytes
+        while block := self._file.read(min(left, 1 << 20)):
+            crc32, left = zlib.crc32(block, crc32), left - len(block)
+        if left or crc32 != restart.output_crc32:
+            raise InputError(f"cannot resume {path}: it was changed or removed after its restart file was written")
+
+
+def _lock(file: FileIO) -> None:
+    """A requeued job may start while the first still runs. The lock ends with its process."""
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another run is writing {file.name}") from None
+        except OSError:
+            pass  # Some cluster file systems have no locks.

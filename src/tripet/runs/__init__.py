@@ -1,0 +1,1 @@
+"""The work behind `tripet eval`, `tripet relax` and `tripet md`."""
