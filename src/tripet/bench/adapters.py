@@ -1,0 +1,169 @@
+"""What each adapter adds to a force call. Also runs as `python -m tripet.bench.adapters`, in a host's environment."""
+
+import argparse
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from importlib.util import find_spec
+
+import ase.io
+import numpy as np
+import torch
+from ase import Atoms
+
+from tripet.ase import PETCalculator
+from tripet.builtin import STRUCTURES
+from tripet.cli.model_options import add_model_options, add_precision_option, model_settings
+from tripet.engine.potential import Potential, load
+from tripet.errors import InputError
+
+Host = tuple[Callable[[np.ndarray], object], Callable[[], object]]
+"""How to move the atoms, which is not timed, and how to ask for forces."""
+
+_WARM_UP_CALLS = 3
+_JITTER = 0.002
+"""In Å: every call has new positions, and none is the unlucky one that searches for neighbours again."""
+
+
+def measure_adapters(potential: Potential, atoms: Atoms, calls: int) -> dict[str, float]:
+    """Mean milliseconds per call: "engine" is the bare `evaluate`, then "ase" and each adapter that is installed."""
+    if calls < 1:
+        raise InputError(f"calls must be at least 1, not {calls}")
+    atoms, random = _as_every_host_takes_it(atoms), np.random.default_rng(0)
+    with ExitStack() as stack:
+        hosts = {
+            name: stack.enter_context(host(potential, atoms.copy()))
+            for name, (package, host) in _HOSTS.items()
+            if find_spec(package)
+        }
+        seconds: dict[str, list[float]] = {name: [] for name in hosts}
+        # Hosts take turns, so that a drift in the machine's speed reaches them all.
+        for _ in range(_WARM_UP_CALLS + calls):
+            for name, (move, call) in hosts.items():
+                move(atoms.positions + random.uniform(-_JITTER, _JITTER, atoms.positions.shape))
+                start = _clock(potential.device)
+                call()
+                seconds[name].append(_clock(potential.device) - start)
+    return {name: 1e3 * float(np.mean(times[_WARM_UP_CALLS:])) for name, times in seconds.items()}
+
+
+def _clock(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def _as_every_host_takes_it(atoms: Atoms) -> Atoms:
+    """Inside a right-handed, lower triangular box. Hosts that saw different geometries would cause searches."""
+    atoms = Atoms(atoms.numbers, atoms.positions, cell=atoms.cell, pbc=atoms.pbc)
+    atoms.center(vacuum=5.0, axis=np.flatnonzero(~atoms.pbc))
+    atoms.set_cell(atoms.cell.cellpar(), scale_atoms=True)
+    atoms.wrap()
+    return atoms
+
+
+def _mover(positions: torch.Tensor) -> Callable[[np.ndarray], object]:
+    return lambda new: positions.copy_(torch.from_numpy(new))
+
+
+@contextmanager
+def _engine(potential: Potential, atoms: Atoms) -> Iterator[Host]:
+    yield atoms.set_positions, partial(potential.evaluate, [atoms])
+
+
+@contextmanager
+def _ase(potential: Potential, atoms: Atoms) -> Iterator[Host]:
+    # The calculator loads a potential of its own, which stays off the GPU and gives way to the one under test.
+    atoms.calc = PETCalculator(potential.checkpoint, device="cpu", uncertainty_threshold=None)
+    atoms.calc.potential = potential
+    yield atoms.set_positions, atoms.get_forces
+
+
+@contextmanager
+def _alchemi(potential: Potential, atoms: Atoms) -> Iterator[Host]:
+    from nvalchemi.data import AtomicData, Batch
+
+    from tripet.adapters.alchemi import PETModel
+
+    batch = Batch.from_data_list([AtomicData.from_atoms(atoms, device=potential.device, dtype=torch.float64)])
+    yield _mover(batch.positions), partial(PETModel(potential), batch)
+
+
+@contextmanager
+def _torchsim(potential: Potential, atoms: Atoms) -> Iterator[Host]:
+    from torch_sim.io import atoms_to_state
+
+    from tripet.adapters.torchsim import PETModel
+
+    state = atoms_to_state(atoms, potential.device, torch.float64)
+    model = PETModel(potential)
+    yield _mover(state.positions), lambda: model(state)
+
+
+@contextmanager
+def _ipi(potential: Potential, atoms: Atoms) -> Iterator[Host]:
+    from tripet.adapters.i_pi import BOHR, PETDriver
+
+    driver, cell, positions = PETDriver(atoms, potential), atoms.cell.T / BOHR, atoms.positions / BOHR
+    yield (lambda new: np.divide(new, BOHR, out=positions)), lambda: driver(cell, positions)
+
+
+@contextmanager
+def _lammps(potential: Potential, atoms: Atoms) -> Iterator[Host]:
+    """A whole LAMMPS step with no integrator, as the callback cannot run outside one."""
+    from lammps import lammps
+
+    from tripet.adapters.lammps import pet_forces
+
+    elements = sorted(set(atoms.symbols))
+    (x, _, _), (xy, y, _), (xz, yz, z) = atoms.cell
+    with lammps(cmdargs=["-screen", "none", "-log", "none"]) as lmp:
+        lmp.commands_string(f"""
+            units metal
+            boundary {" ".join("p" if periodic else "f" for periodic in atoms.pbc)}
+            atom_modify sort 0 0
+            region box prism 0 {x} 0 {y} 0 {z} {xy} {xz} {yz}
+            create_box {len(elements)} box
+            mass * 1.0
+            pair_style zero 2.0
+            pair_coeff * *
+        """)
+        types = [elements.index(symbol) + 1 for symbol in atoms.symbols]
+        lmp.create_atoms(len(atoms), None, types, atoms.positions.ravel().tolist())
+        with pet_forces(lmp, elements, potential):
+            lmp.command("run 0 post no")
+            positions = lmp.numpy.extract_atom("x")[: len(atoms)]
+            yield partial(np.copyto, positions), partial(lmp.command, "run 1 pre no post no")
+
+
+_HOSTS = {
+    "engine": ("tripet", _engine),
+    "ase": ("ase", _ase),
+    "alchemi": ("nvalchemi", _alchemi),
+    "torchsim": ("torch_sim", _torchsim),
+    "ipi": ("ipi", _ipi),
+    "lammps": ("lammps", _lammps),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tripet.bench.adapters", description=measure_adapters.__doc__)
+    parser.add_argument("structure", nargs="?", default="water192", help=f"a file, or one of {', '.join(STRUCTURES)}")
+    parser.add_argument("--repeat", type=int, nargs="+", default=[1], help="tile the cell N×N×N, for each N")
+    parser.add_argument("--calls", type=int, default=50, help="timed calls of each adapter (default: %(default)s)")
+    add_model_options(parser, default_model="demo")
+    add_precision_option(parser)
+    arguments = parser.parse_args()
+    potential = load(**model_settings(arguments), precision=arguments.precision)
+    cell = ase.io.read(STRUCTURES.get(arguments.structure, arguments.structure))
+    for repeat in arguments.repeat:
+        atoms = cell.repeat(repeat)
+        times = measure_adapters(potential, atoms, arguments.calls)
+        print(f"{len(atoms):,} atoms on {potential.device} at {potential.precision}")
+        for name, milliseconds in times.items():
+            print(f"  {name:<9}{milliseconds:10.3f} ms {milliseconds / times['engine'] - 1:+8.1%}")
+
+
+if __name__ == "__main__":
+    main()
