@@ -1,0 +1,132 @@
+"""`tripet validate`"""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tripet.cli.model_options import add_model_options, model_settings
+from tripet.errors import InputError
+from tripet.numerics.precisions import PRECISIONS
+
+if TYPE_CHECKING:
+    from tripet.validate import Candidate, Report
+
+CHECK_FAILED = 1
+
+
+def _list_of(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    def comma_separated(text: str) -> list[Any]:
+        return [kind(item.strip()) for item in text.split(",")]
+
+    return comma_separated
+
+
+_SETTINGS: dict[str, tuple[Callable[[str], Any], str, str]] = {
+    "gradient_components": (_list_of(str), "0x,5z", "atoms and axes whose forces are differenced"),
+    "gradient_steps": (_list_of(float), "H,H", "steps of the central differences, in Å and as strains"),
+    "scan_atoms": (_list_of(int), "I,J", "atoms that the scan moves, counted from 0"),
+    "scan_direction": (_list_of(float), "X,Y,Z", "the way they move"),
+    "scan_range": (_list_of(float), "FROM,TO", "in Å; write a negative start as --scan-range=-0.3,4"),
+    "scan_points": (int, "N", "an odd number"),
+    "nve_ps": (float, "PS", "length of the NVE run; a finished run can be lengthened"),
+    "timestep_fs": (float, "FS", "of the NVE run"),
+    "temperature_k": (float, "K", "of the starting momenta, if the structure has none"),
+    "relax_fmax": (float, "F", "the tolerance, in eV/Å"),
+    "relax_max_steps": (int, "N", "steps before a relaxation is given up"),
+    "relax_replicates": (int, "N", "relaxations per candidate"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_options(parser, default_model=None)
+    add = parser.add_argument_group("candidates").add_argument
+    add("--precision", type=_list_of(str), metavar="A,B", help=f"of --model: {', '.join(PRECISIONS)} (default: fp16x3)")
+    add("--calculator", action="append", default=[], metavar="MODULE:FACTORY", help="an ASE calculator; may repeat")
+    add("--reference", metavar="MODULE:FACTORY", help="the baseline (default: --model in fp32, if given)")
+
+    add = parser.add_argument_group("study").add_argument
+    add("--preset", choices=("quick", "full"), default="quick", help="(default: %(default)s)")
+    add("--structure", metavar="FILE", help="your own frames, in place of the built-in workloads")
+    add("--checks", type=_list_of(str), metavar="A,B", help="single-point, gradient, scan, nve, relax, profile, cost")
+    add("--thresholds", metavar="FILE", help="a TOML file of limits to use in place of the defaults")
+    add("--jobs", type=int, default=1, metavar="N", help="candidates to run side by side; timings are taken alone")
+
+    add = parser.add_argument_group("files").add_argument
+    add("-o", "--output", default="validation", metavar="DIR", help="for results; resumes (default: %(default)s)")
+    add("--restart", action="store_true", help="replace the results in DIR instead of resuming them")
+    add("--save-reference", metavar="FILE", help="save the single points of the most exact calculator")
+    add("--reference-set", metavar="FILE", help="check single points against a saved set")
+    add("--render", metavar="REPORT.json", help="measure nothing: write its page, tables and plots to DIR")
+
+    add = parser.add_argument_group("settings (default: the preset's)").add_argument
+    for name, (kind, metavar, meaning) in _SETTINGS.items():
+        add(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=meaning)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    # Otherwise torch's profiler logs each start and stop to the terminal.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    from rich.console import Console
+
+    from tripet.validate.output.terminal import show
+
+    report = _render(arguments) if arguments.render else _measure(arguments)
+    show(report.data, Console())
+    print(f"Report: {Path(arguments.output, 'report.html')}")
+    return CHECK_FAILED if report.failed and not arguments.render else 0
+
+
+def _render(arguments: argparse.Namespace) -> "Report":
+    from jinja2 import UndefinedError
+
+    from tripet.validate import Report
+
+    try:
+        report = Report.read(arguments.render)
+        report.render(arguments.output)
+    except (LookupError, TypeError, AttributeError, UndefinedError) as error:
+        raise InputError(f"{arguments.render} is a damaged report: {type(error).__name__}: {error}") from None
+    return report
+
+
+def _measure(arguments: argparse.Namespace) -> "Report":
+    from tripet.validate import Thresholds, make_plan, validate
+
+    candidates, baseline, exact = _calculators(arguments)
+    settings = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
+    return validate(
+        candidates,
+        baseline,
+        exact=exact,
+        plan=make_plan(arguments.preset, arguments.structure, **settings),
+        checks=arguments.checks,
+        thresholds=Thresholds.read(arguments.thresholds) if arguments.thresholds else None,
+        directory=arguments.output,
+        restart=arguments.restart,
+        reference_set=arguments.reference_set,
+        save_reference=arguments.save_reference,
+        jobs=arguments.jobs,
+        log=lambda line: print(line, file=sys.stderr),
+    )
+
+
+def _calculators(arguments: argparse.Namespace) -> tuple[list["Candidate"], "Candidate | None", "Candidate | None"]:
+    """The candidates, the baseline and the exact calculator."""
+    from tripet.validate import Candidate
+
+    if not arguments.model and (arguments.precision or not arguments.calculator):
+        raise InputError("give --model, such as --model demo" + ("" if arguments.precision else ", or --calculator"))
+    precisions = arguments.precision or ([] if arguments.calculator else ["fp16x3"])
+    if unknown := [name for name in precisions if name not in PRECISIONS]:
+        raise InputError(f"unknown precision {unknown[0]!r}; choose from {', '.join(PRECISIONS)}")
+    if arguments.calculator or arguments.reference:
+        # An installed command does not look for modules beside the user, as `python -m` does.
+        sys.path.append(str(Path.cwd()))
+    own = {name: Candidate.of_precision(name, **model_settings(arguments)) for name in PRECISIONS if arguments.model}
+    candidates = [own[name] for name in dict.fromkeys(precisions)]
+    candidates += map(Candidate.of_factory, dict.fromkeys(arguments.calculator))
+    baseline = Candidate.of_factory(arguments.reference, "reference") if arguments.reference else own.get("fp32")
+    return candidates, baseline, own.get("fp64")

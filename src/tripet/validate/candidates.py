@@ -1,0 +1,133 @@
+"""The calculators under test, behind one way of calling them."""
+
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+from ase.calculators.calculator import PropertyNotImplementedError
+from ase.stress import full_3x3_to_voigt_6_stress
+
+from tripet.ase import PETCalculator
+from tripet.errors import InputError, StructureError
+from tripet.validate.documents import Data
+
+_LARGEST = 1e30
+"""Beyond it a result is as useless as an infinity, and its statistics would overflow."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """`factory()` makes an ASE calculator. `source` tells the report's reader where it came from."""
+
+    name: str
+    factory: Callable[[], Any]
+    source: str = "a calculator passed from Python"
+
+    @classmethod
+    def of_precision(cls, precision: str, model: Any, **settings: Any) -> "Candidate":
+        """A tripet model at one precision. `settings` go to `PETCalculator`."""
+        return cls(precision, partial(PETCalculator, model, precision=precision, **settings), "tripet")
+
+    @classmethod
+    def of_factory(cls, spec: str, name: str | None = None) -> "Candidate":
+        """The calculator that "package.module:factory" makes."""
+        if ":" not in spec:
+            raise InputError(f"a calculator is named as package.module:factory, not {spec!r}")
+        return cls(name or spec, partial(_call_factory, spec), spec)
+
+
+def _call_factory(spec: str) -> Any:
+    return pkgutil.resolve_name(spec)()
+
+
+class BreakdownError(Exception):
+    """A calculator raised an error, or returned something that is not a usable number."""
+
+
+class NotFiniteError(BreakdownError):
+    pass
+
+
+@contextmanager
+def blaming_calculator() -> Iterator[None]:
+    """Tell a calculator's own errors apart from those of the code around it."""
+    try:
+        yield
+    except (BreakdownError, MemoryError):
+        raise
+    except Exception as error:
+        reason = error.reason if isinstance(error, StructureError) else f"{type(error).__name__}: {error}"
+        raise BreakdownError(" ".join(reason.split())) from error
+
+
+def require_finite(*values: Any) -> None:
+    if not all((np.abs(value) < _LARGEST).all() for value in values if value is not None):
+        raise NotFiniteError("the result is not finite")
+
+
+class Evaluator:
+    """A candidate's live calculator."""
+
+    def __init__(self, candidate: Candidate) -> None:
+        try:
+            with blaming_calculator():
+                self.calculator = candidate.factory()
+        except BreakdownError as error:
+            if isinstance(error.__cause__, InputError):
+                raise error.__cause__ from None
+            raise InputError(f"cannot make the calculator {candidate.name}: {error}") from error
+        if not hasattr(self.calculator, "get_forces"):
+            raise InputError(f"{candidate.name} gave a {type(self.calculator).__name__}, not an ASE calculator")
+        # A subclass may change the results, so only the class itself is bypassed for batches.
+        self._batches = type(self.calculator) is PETCalculator
+        self._potential = self.calculator.potential if isinstance(self.calculator, PETCalculator) else None
+
+    def describe(self) -> Data:
+        if (potential := self._potential) is None:
+            return {"model": None, "device": None, "emulated": False}
+        checkpoint, device = potential.checkpoint, potential.device
+        return {
+            "model": {"name": checkpoint.name, "sha256": checkpoint.fingerprint, "variant": potential.variant},
+            "device": str(device),
+            "emulated": device.type == "cpu" and potential.precision not in ("fp32", "fp64"),
+        }
+
+    def attach(self, atoms: Atoms) -> Atoms:
+        """A copy of `atoms` that this calculator drives."""
+        atoms = atoms.copy()
+        atoms.calc = self.calculator
+        return atoms
+
+    def evaluate(self, structures: Sequence[Atoms]) -> list[Data]:
+        """Energy, forces and stress of each, whatever its constraints. Stress is None unless it is fully periodic."""
+        with blaming_calculator():
+            if self._potential and self._batches:
+                raw = [(one.energy, one.forces, one.stress) for one in self._potential.evaluate(structures)]
+            else:
+                raw = [self._ask(atoms.copy()) for atoms in structures]
+            return [_output(atoms, *values) for atoms, values in zip(structures, raw, strict=True)]
+
+    def _ask(self, atoms: Atoms) -> tuple[float, np.ndarray, np.ndarray | None]:
+        # The costliest property comes first, so that one calculation usually serves all three.
+        stress = None
+        if atoms.pbc.all():
+            with suppress(PropertyNotImplementedError):
+                stress = np.array(self.calculator.get_stress(atoms))
+        forces = np.array(self.calculator.get_forces(atoms))
+        return self.calculator.get_potential_energy(atoms), forces, stress
+
+
+def voigt(stress: Any) -> np.ndarray:
+    stress = np.asarray(stress, dtype=float)
+    return full_3x3_to_voigt_6_stress(stress.reshape(3, 3)) if stress.size == 9 else stress.reshape(6)
+
+
+def _output(atoms: Atoms, energy: float, forces: np.ndarray, stress: np.ndarray | None) -> Data:
+    stress = voigt(stress) if stress is not None and atoms.pbc.all() else None
+    require_finite(energy, forces, stress)
+    return {"energy": float(energy), "forces": forces.astype(float).reshape(len(atoms), 3), "stress": stress}

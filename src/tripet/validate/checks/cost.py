@@ -1,0 +1,99 @@
+"""What a candidate saves: in its kernels, in a whole step, and on the way to an answer."""
+
+import time
+
+import numpy as np
+
+from tripet.validate.candidates import Evaluator
+from tripet.validate.checks.dynamics import Dynamics
+from tripet.validate.checks.profile import PRODUCTS
+from tripet.validate.checks.relax import minimise
+from tripet.validate.documents import Data
+from tripet.validate.findings import Claim, Evidence, Finding, Outcome, Status
+from tripet.validate.plan import Plan
+from tripet.validate.progress import Progress
+
+CLAIMS = (Claim.SPEED,)
+
+WHOLE_STEP_GAIN = "whole-step gain"
+_BLOCKS = 5
+_NO_CLEAR_GAIN = 1.05
+_EMULATED = "an emulated time says nothing of the real arithmetic"
+
+
+def method(plan: Plan) -> str:
+    settings = plan.settings
+    return (
+        f"One calculator at a time, by the wall clock, after {settings.warm_up_steps} warm-up steps that take in "
+        f"any compilation. A step is the mean of about {settings.timed_steps} steps of ASE's velocity Verlet, in "
+        f"{_BLOCKS} blocks: integrator, copies to and from the device, neighbour lists and forces. A gain counts "
+        "only if it holds between any two blocks. The first replicate's relaxation is timed whole, from its first "
+        "force call. Loading the model is never timed. Kernel gain is the ratio of the profiled matrix products."
+    )
+
+
+def measure(evaluator: Evaluator, plan: Plan, progress: Progress) -> Data:
+    settings = plan.settings
+    dynamics = Dynamics(evaluator, plan.atoms("nve"), settings)
+    dynamics.advance(settings.warm_up_steps)
+    blocks = [dynamics.advance(max(1, settings.timed_steps // _BLOCKS)) for _ in range(_BLOCKS)]
+    Dynamics(evaluator, plan.atoms("relax"), settings).advance(settings.warm_up_steps)
+    started = time.perf_counter()
+    converged = minimise(evaluator.attach(plan.atoms("relax")), settings)["converged"]
+    relax_seconds = time.perf_counter() - started if converged else None
+    return {"blocks": blocks, "step_seconds": float(np.mean(blocks)), "relax_seconds": relax_seconds}
+
+
+def judge(evidence: Evidence) -> Outcome:
+    own = evidence.own["cost"]
+    note = "emulated" * evidence.emulated
+    step_ms, spread = 1000 * own["step_seconds"], 1000 * float(np.std(own["blocks"], ddof=1) / np.sqrt(_BLOCKS))
+    hours = own["step_seconds"] * 1e6 / evidence.plan.settings.timestep_fs / 3600
+    findings = [
+        Finding("step", step_ms, "ms", uncertainty=spread, note=note),
+        _kernel_gain(evidence),
+        _whole_step_gain(evidence),
+        _answer("time to a converged structure", own["relax_seconds"], "s", "relax", evidence),
+        _answer("time to a stable nanosecond", hours, "h", "nve", evidence),
+    ]
+    return Outcome(findings)
+
+
+def _kernel_gain(evidence: Evidence) -> Finding:
+    profiles = [side.get("profile", {}) for side in (evidence.baseline, evidence.own)]
+    theirs, ours = ((profile.get("busy_ms") or {}).get(PRODUCTS) for profile in profiles)
+    if evidence.is_baseline:
+        return Finding("kernel gain", None, status=Status.BASELINE)
+    if evidence.emulated or not (theirs and ours):
+        note = _EMULATED if evidence.emulated else "it needs a profile of both sides' matrix products"
+        return Finding("kernel gain", None, status=Status.NOT_TESTED, note=note)
+    return Finding("kernel gain", theirs / ours, "×")
+
+
+def _whole_step_gain(evidence: Evidence) -> Finding:
+    ours, theirs, required = evidence.own["cost"], evidence.baseline.get("cost"), evidence.limits.min_gain
+    if evidence.is_baseline:
+        return Finding(WHOLE_STEP_GAIN, None, status=Status.BASELINE, claim=Claim.SPEED)
+    if evidence.emulated or not theirs:
+        note = _EMULATED if evidence.emulated else "there is no baseline"
+        return Finding(WHOLE_STEP_GAIN, None, status=Status.NOT_TESTED, claim=Claim.SPEED, note=note)
+    least, most = min(theirs["blocks"]) / max(ours["blocks"]), max(theirs["blocks"]) / min(ours["blocks"])
+    if most < required:
+        status = Status.FAIL
+    elif least >= max(required, _NO_CLEAR_GAIN):
+        status = Status.PASS
+    else:
+        status = Status.SLOWER if most < 1 / _NO_CLEAR_GAIN else Status.INCONCLUSIVE
+    gain, note = theirs["step_seconds"] / ours["step_seconds"], f"{least:.2f} to {most:.2f} between blocks"
+    return Finding(WHOLE_STEP_GAIN, gain, "×", status, Claim.SPEED, required or None, note=note)
+
+
+def _answer(name: str, duration: float | None, unit: str, check: str, evidence: Evidence) -> Finding:
+    """A time to the answer exists only where `check` has shown that there is an answer."""
+    status = evidence.outcomes[check].status if check in evidence.outcomes else None
+    if status == Status.FAIL:
+        return Finding(name, None, unit, Status.FAIL, Claim.SPEED, note=f"none: {check} failed")
+    if duration is None or status not in (Status.PASS, Status.BASELINE):
+        note = f"{check} was {status or 'not run'}" if duration else "it did not converge"
+        return Finding(name, None, unit, Status.NOT_TESTED, note=note)
+    return Finding(name, duration, unit, note="emulated" * evidence.emulated)

@@ -1,0 +1,104 @@
+"""Where a step's time goes, and the most that faster matrix products could gain."""
+
+import math
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+from tripet.validate.candidates import Evaluator
+from tripet.validate.checks.dynamics import Dynamics
+from tripet.validate.documents import Data
+from tripet.validate.findings import Claim, Evidence, Finding, Outcome, Status
+from tripet.validate.plan import Plan
+from tripet.validate.progress import Progress
+
+CLAIMS = (Claim.SPEED,)
+
+PRODUCTS, OVERHEAD = "matrix products", "launch and host overhead"
+_PARTS = (PRODUCTS, "attention", "graph building", "other kernels")
+# The first match counts: some attention kernels are built with CUTLASS too.
+_PATTERNS = {
+    "attention": r"attention|softmax|fmha|flash|^aten::bmm$",
+    PRODUCTS: r"^(hopper|portable)_product|^aten::(add)?mm$|gemm|gemv|nvjet|cutlass",
+    "graph building": r"^(tripet\.graph|find_radii|(count|fill|sum)_edges|find_reverse|sum_near_pairs|_scan|_bin_keys)",
+}
+
+
+class Span(NamedTuple):
+    """A kernel or an operation, in microseconds."""
+
+    name: str
+    start: float
+    end: float
+
+
+def method(plan: Plan) -> str:
+    return (
+        f"torch.profiler over {plan.settings.profiled_steps} steps of dynamics: kernels on a GPU, operations on a "
+        "CPU. Time in which kernels overlap goes to the first part listed, and time in which none runs is overhead. "
+        "Only tripet labels its graph building. The bound is the gain if matrix products took no time at all."
+    )
+
+
+def measure(evaluator: Evaluator, plan: Plan, progress: Progress) -> Data:
+    steps, dynamics = plan.settings.profiled_steps, Dynamics(evaluator, plan.atoms("profile"), plan.settings)
+    dynamics.advance(plan.settings.warm_up_steps)
+    unprofiled = dynamics.advance(steps)
+    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if torch.cuda.is_initialized() else [])]
+    with profile(activities=activities, acc_events=True) as profiler:
+        profiled = dynamics.advance(steps)
+    events = profiler.events() or []
+    # An annotation is mirrored on the device's timeline, where it would cover the gaps between its kernels.
+    kernels = [event for event in events if event.device_type == DeviceType.CUDA and not event.is_user_annotation]
+    on_gpu = bool(kernels) or str(evaluator.describe()["device"]).startswith("cuda")
+    work = kernels if on_gpu else [event for event in events if event.name.startswith(("aten::", "tripet."))]
+    spans = [Span(event.name, event.time_range.start, event.time_range.end) for event in work]
+    # Profiling slows the host but hardly the kernels; a CPU's operations are slowed along with the step.
+    return {
+        "on_gpu": on_gpu,
+        "step_ms": 1000 * (unprofiled if on_gpu else profiled),
+        "busy_ms": {part: time / 1000 / steps for part, time in apportion(spans).items()} if spans else None,
+    }
+
+
+def apportion(spans: Iterable[Span]) -> dict[str, float]:
+    """The time in each part, counting no instant twice."""
+    parts = [(_part(span.name), span) for span in sorted(spans, key=lambda span: span.start)]
+    times: dict[str, float] = {}
+    for part in _PARTS:
+        covered = _covered(span for its_part, span in parts if its_part in (*times, part))
+        times[part] = max(0.0, covered - sum(times.values()))
+    return times
+
+
+def _part(name: str) -> str:
+    return next((part for part, pattern in _PATTERNS.items() if re.search(pattern, name, re.IGNORECASE)), _PARTS[-1])
+
+
+def _covered(ordered: Iterable[Span]) -> float:
+    total, reached = 0.0, -math.inf
+    for _, start, end in ordered:
+        total += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return total
+
+
+def judge(evidence: Evidence) -> Outcome:
+    own = evidence.own["profile"]
+    if not (busy := own["busy_ms"]):
+        note = "not measured: " + ("the profiler saw no kernels" if own["on_gpu"] else "it does not use torch")
+        return Outcome([Finding("shares of a step", None, status=Status.NOT_TESTED, note=note)])
+    step = own["step_ms"]
+    if own["on_gpu"] and "cost" in evidence.own:
+        # Taken over more steps, and before any profiler had attached to the process.
+        step = 1000 * evidence.own["cost"]["step_seconds"]
+    parts = busy | {OVERHEAD: max(0.0, step - sum(busy.values()))}
+    step = sum(parts.values())
+    findings = [Finding(part, 100 * time / step, "%") for part, time in parts.items()]
+    bound = step / (step - parts[PRODUCTS]) if parts[PRODUCTS] < step else None
+    findings.append(Finding("bound on the gain from faster products", bound, "×", note="emulated" * evidence.emulated))
+    return Outcome(findings, {"step_ms": step, "parts_ms": parts})

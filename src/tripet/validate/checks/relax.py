@@ -1,0 +1,85 @@
+"""Does an optimiser reach its tolerance, in as many steps and at the same energy as with the baseline?"""
+
+import numpy as np
+from ase import Atoms
+from ase.optimize import FIRE2
+
+from tripet.validate.candidates import Evaluator, blaming_calculator, require_finite
+from tripet.validate.documents import Data
+from tripet.validate.findings import Claim, Evidence, Finding, Outcome, Status, compact, judged
+from tripet.validate.plan import Plan, Settings
+from tripet.validate.progress import Progress
+
+CLAIMS = (Claim.TASK,)
+
+_RATTLE = 0.01
+_FEW_STEPS = 10
+"""A shorter relaxation counts as this long, so that a step or two does not make a large ratio."""
+
+
+def method(plan: Plan) -> str:
+    settings = plan.settings
+    return (
+        f"ASE's FIRE2 to {settings.relax_fmax:g} eV/Å, for at most {settings.relax_max_steps:,} steps, in "
+        f"{settings.relax_replicates} replicates. All but the first start from a seeded rattle of {_RATTLE:g} Å."
+    )
+
+
+def measure(evaluator: Evaluator, plan: Plan, progress: Progress) -> Data:
+    (frame,) = plan.workloads["relax"]
+    starts = [frame, *(frame.rattled(_RATTLE, seed) for seed in range(1, plan.settings.relax_replicates))]
+    return {"runs": [minimise(evaluator.attach(start.atoms), plan.settings) for start in starts]}
+
+
+def minimise(atoms: Atoms, settings: Settings) -> Data:
+    largest_forces = []
+    with blaming_calculator(), FIRE2(atoms, logfile=None) as optimiser:
+        start = float(atoms.get_potential_energy())
+        for _ in optimiser.irun(fmax=settings.relax_fmax, steps=settings.relax_max_steps):
+            largest_forces.append(float(np.linalg.norm(atoms.get_forces(), axis=1).max()))
+            require_finite(largest_forces[-1])
+        energy = float(atoms.get_potential_energy())
+    require_finite(start, energy)
+    return {
+        "converged": largest_forces[-1] < settings.relax_fmax,
+        "steps": optimiser.nsteps,
+        "energy": energy,
+        "released": (start - energy) / len(atoms),
+        "largest_force": largest_forces,
+    }
+
+
+def judge(evidence: Evidence) -> Outcome:
+    runs, limits, most = evidence.own["relax"]["runs"], evidence.limits, evidence.plan.settings.relax_max_steps
+    theirs = evidence.baseline.get("relax", {}).get("runs", [])
+    pairs = [(own, other) for own, other in zip(runs, theirs, strict=False) if other["converged"]]
+    converged = sum(run["converged"] for run in runs)
+
+    def allowance(other: Data) -> int:
+        return max(other["steps"], _FEW_STEPS)
+
+    if min(run["released"] for run in runs) < -limits.relax_energy:
+        status, note = Status.FAIL, "the energy went up"
+    elif any(not own["converged"] and most >= limits.relax_steps * allowance(other) for own, other in pairs):
+        status, note = Status.FAIL, f"not in {most:,} steps, where the baseline did"
+    elif converged < len(runs):
+        status, note = Status.INCONCLUSIVE, f"{most:,} steps are too few to tell"
+    elif theirs and not pairs:
+        status, note = Status.INCONCLUSIVE, "the baseline did not converge, so there is no minimum to compare"
+    else:
+        status, note = Status.PASS, ""
+    findings = [
+        Finding("replicates converged", converged, f"of {len(runs)}", status, Claim.TASK, note=note),
+        Finding("most steps", max(run["steps"] for run in runs)),
+        Finding("final energy of the first", runs[0]["energy"], "eV"),
+    ]
+    if both := [(own, other) for own, other in pairs if own["converged"]]:
+        ratio = max(own["steps"] / allowance(other) for own, other in both)
+        gap = max(abs(own["released"] - other["released"]) for own, other in both)
+        findings.append(judged("steps over the baseline's", ratio, "×", limits.relax_steps, Claim.TASK))
+        findings.append(judged("released energy against the baseline", gap, "eV/atom", limits.relax_energy, Claim.TASK))
+    return Outcome(findings, {"runs": [run | _trace(run["largest_force"]) for run in runs]})
+
+
+def _trace(forces: list[float]) -> Data:
+    return {"step": compact(range(len(forces)), 200), "largest_force": compact(forces, 200)}

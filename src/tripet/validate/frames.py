@@ -1,0 +1,96 @@
+"""Named structures, and the ones that the presets use."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from ase import Atoms
+from ase.build import add_adsorbate, bulk, fcc111
+
+from tripet.errors import InputError
+from tripet.files.reading import read_structure
+from tripet.validate.candidates import voigt
+from tripet.validate.documents import Data
+
+_CHARGE_AND_SPIN = ("charge", "spin", "spin_multiplicity")
+
+
+@dataclass(frozen=True)
+class Frame:
+    """`labels` holds the energy, forces and stress that came with the structure, or None for each that did not."""
+
+    name: str
+    atoms: Atoms
+    labels: Data
+
+    @classmethod
+    def of(cls, name: str, atoms: Atoms) -> "Frame":
+        if not len(atoms):
+            raise InputError(f"{name} has no atoms")
+        known = getattr(atoms.calc, "results", {}) if atoms.calc and not atoms.calc.check_state(atoms) else {}
+        labels = {key: known.get(key) for key in ("energy", "forces", "stress")}
+        if labels["stress"] is not None:
+            labels["stress"] = voigt(labels["stress"])
+        numbers = [atoms.positions, atoms.cell.array, *(value for value in labels.values() if value is not None)]
+        if not all(np.isfinite(value).all() for value in numbers):
+            raise InputError(f"{name} has a position, cell or label that is not finite")
+        return cls(name, atoms.copy(), labels)
+
+    def rattled(self, size: float, seed: int) -> "Frame":
+        atoms = self.atoms.copy()
+        atoms.set_positions(atoms.positions + np.random.default_rng(seed).normal(0, size, (len(atoms), 3)))
+        return Frame.of(f"{self.name}, rattled", atoms)
+
+    def describe(self) -> Data:
+        return {"name": self.name, "formula": self.atoms.get_chemical_formula(), "atoms": len(self.atoms)}
+
+    def record(self) -> Data:
+        """All that a calculator sees of the structure, as keyword arguments for `Atoms`."""
+        atoms = self.atoms
+        return {
+            "numbers": atoms.numbers,
+            "positions": atoms.positions,
+            "cell": atoms.cell.array,
+            "pbc": atoms.pbc,
+            "magmoms": atoms.arrays.get("initial_magmoms"),
+            "charges": atoms.arrays.get("initial_charges"),
+            "info": {key: atoms.info[key] for key in _CHARGE_AND_SPIN if key in atoms.info},
+        }
+
+
+def by_composition(frames: Sequence[Frame], indices: Iterable[int]) -> dict[str, list[int]]:
+    groups = defaultdict(list)
+    for index in indices:
+        groups[frames[index].atoms.get_chemical_formula()].append(index)
+    return groups
+
+
+def geometries(frames: Iterable[Frame]) -> int:
+    """How many of the frames differ."""
+    return len({(frame.atoms.positions.tobytes(), frame.atoms.cell.array.tobytes()) for frame in frames})
+
+
+def with_companions(frames: Sequence[Frame]) -> list[Frame]:
+    """Add a rattled copy to each composition that has one geometry: it takes two to show an offset to be constant."""
+    groups = by_composition(frames, range(len(frames))).values()
+    lone = [group[0] for group in groups if geometries(frames[index] for index in group) == 1]
+    return [*frames, *(frames[index].rattled(0.05, seed=index) for index in lone)]
+
+
+def small_workloads() -> tuple[Frame, Frame, Frame]:
+    """Water, an alloy and CO on a slab, of elements that both the demo model and ASE's EMT know."""
+    water = read_structure(Path(__file__).parent / "data" / "water24.xyz")
+    alloy = bulk("Cu", "fcc", a=3.57, cubic=True).repeat(2)
+    alloy.symbols[np.random.default_rng(0).permutation(32)[:16]] = "Ni"
+    alloy.rattle(0.02, seed=0)
+    slab = fcc111("Pt", (2, 2, 3), a=3.96, vacuum=10.0, periodic=True)
+    add_adsorbate(slab, Atoms("CO", [(0, 0, 0), (0, 0, 1.15)]), 1.85, "ontop")
+    slab.info.clear()
+    return Frame.of("water24", water), Frame.of("cuni32", alloy), Frame.of("co_pt12", slab)
+
+
+def full_workloads() -> tuple[Frame, Frame, Frame]:
+    water, alloy, slab = (Frame.of(name, read_structure(name)) for name in ("water192", "cantor539", "co_pt111"))
+    return water, alloy, slab

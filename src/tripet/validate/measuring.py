@@ -1,0 +1,159 @@
+"""Take each candidate's measurements: side by side where they are not timed, and only those not yet kept."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, as_completed
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tripet.errors import InputError
+from tripet.validate.candidates import BreakdownError, Candidate, Evaluator, NotFiniteError
+from tripet.validate.checks import CHECKS, TIMED
+from tripet.validate.documents import Data
+from tripet.validate.plan import Plan
+from tripet.validate.progress import START_AFRESH, Progress
+from tripet.validate.workers import worker_pool
+
+_worker_evaluators: dict[str, Evaluator] = {}
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A calculator, and the checks that it takes part in."""
+
+    candidate: Candidate
+    checks: Sequence[str]
+
+
+class Bench:
+    """Runs `task(evaluator, subject)` for each subject, here or in a pool. Calculators are made only once."""
+
+    def __init__(self, subjects: Sequence[Subject]) -> None:
+        self._subjects = subjects
+        self._evaluators: dict[str, Evaluator] = {}
+
+    def each(self, task: Callable[[Evaluator, Subject], Data], pool: Executor | None = None) -> dict[str, Data]:
+        if pool is None:
+            results = [_run(task, subject, self._evaluators) for subject in self._subjects]
+        else:
+            futures = [pool.submit(_run_in_worker, task, subject) for subject in self._subjects]
+            for future in as_completed(futures):
+                future.result()  # An error must not wait for the others' long runs.
+            results = [future.result() for future in futures]
+        return {subject.candidate.name: result for subject, result in zip(self._subjects, results, strict=True)}
+
+
+def _run(task: Callable[..., Data], subject: Subject, evaluators: dict[str, Evaluator]) -> Data:
+    name = subject.candidate.name
+    if name not in evaluators:
+        evaluators[name] = Evaluator(subject.candidate)
+    return task(evaluators[name], subject)
+
+
+def _run_in_worker(task: Callable[..., Data], subject: Subject) -> Data:
+    return _run(task, subject, _worker_evaluators)
+
+
+def measure_all(
+    subjects: Sequence[Subject],
+    plan: Plan,
+    claim_folder: Callable[[dict[str, Data]], Path | None],
+    jobs: int,
+    log: Callable[[str], None],
+) -> tuple[dict[str, Data], dict[str, dict[str, Data]]]:
+    """Each subject's description, and its measurements by check.
+
+    `claim_folder(descriptions)` is called once every calculator has shown that it runs, so bad input leaves no files.
+    """
+    bench = Bench(subjects)
+    measurements: dict[str, dict[str, Data]] = {subject.candidate.name: {} for subject in subjects}
+    selected = [check for check in CHECKS if any(check in subject.checks for subject in subjects)]
+    untimed = [check for check in selected if check not in TIMED]
+
+    def take(checks: Sequence[str], folder: Path | None, pool: Executor | None) -> None:
+        if checks:
+            log(f"{', '.join(checks)}: measuring" + (f" in {jobs} processes" if pool else ""))
+        for name, results in bench.each(partial(_measure, plan, folder, checks), pool).items():
+            measurements[name] |= results
+            if kept := [check for check, result in results.items() if result["kept"]]:
+                log(f"{', '.join(kept)}: kept from an earlier run for {name}")
+
+    if jobs > 1:
+        _require_picklable(subjects)
+    with worker_pool(min(jobs, len(subjects))) if jobs > 1 else nullcontext() as pool:
+        trials = bench.each(partial(_try_out, plan), pool)
+        descriptions = {name: trial["description"] for name, trial in trials.items()}
+        folder = claim_folder(descriptions)
+        for name, trial in trials.items():
+            _require_unchanged(Progress(folder, name), trial["answers"])
+        # A worker takes all of a candidate's checks at once, so that none waits for another.
+        for checks in [untimed] if pool else [[check] for check in untimed]:
+            take(checks, folder, pool)
+    for check in TIMED:
+        if check in selected:
+            take([check], folder, None)
+    return descriptions, measurements
+
+
+def _measure(plan: Plan, folder: Path | None, checks: Sequence[str], evaluator: Evaluator, subject: Subject) -> Data:
+    progress, results = Progress(folder, subject.candidate.name), {}
+    for check in (check for check in checks if check in subject.checks):
+        # An NVE run may be lengthened later, so a result only stands for its own length.
+        key = f"nve-{plan.settings.nve_samples}" if check == "nve" else check
+        try:
+            kept = progress.load(key)
+            result = kept or progress.save(key, CHECKS[check].measure(evaluator, plan, progress))
+            results[check] = result | {"kept": bool(kept)}
+        except BreakdownError as error:
+            # Not saved: the cause may be a passing one, and the next run tries again.
+            results[check] = {"breakdown": str(error), "kept": False}
+    return results
+
+
+def _try_out(plan: Plan, evaluator: Evaluator, subject: Subject) -> Data:
+    """Show that the calculator accepts every structure, and note answers that will tell it from another."""
+    frames = {frame.name: frame for check in subject.checks for frame in plan.workloads[check]}
+    first_of_kind = {(frozenset(one.atoms.numbers), *one.atoms.pbc): one for one in reversed(frames.values())}
+    answers = {}
+    for frame in first_of_kind.values():
+        try:
+            # The rattled copy keeps ASE from answering the repeats from its cache.
+            outputs = evaluator.evaluate([frame.rattled(0.02, seed).atoms for seed in (0, 1, 0, 1)])
+        except NotFiniteError:
+            continue  # The calculator's fault rather than the input's: the checks will fail it.
+        except BreakdownError as error:
+            raise InputError(f"{subject.candidate.name} cannot compute {frame.name}: {error}") from error
+        answers[frame.name] = np.reshape([_digest(output) for output in outputs], (2, 2, -1))
+    return {"description": evaluator.describe(), "answers": answers}
+
+
+def _digest(output: Data) -> list[Any]:
+    stress = np.zeros(6) if output["stress"] is None else output["stress"]
+    return [output["energy"], *output["forces"][[0, -1]].ravel(), np.abs(output["forces"]).mean(), *stress]
+
+
+def _require_unchanged(progress: Progress, answers: dict[str, np.ndarray]) -> None:
+    """Kept results are void if the calculator has since been edited or retrained."""
+    earlier = progress.load("answers") or {}
+    for name in earlier.keys() & answers.keys():
+        old, new = np.array(earlier[name]), answers[name]
+        noise = np.maximum(np.ptp(old, axis=0), np.ptp(new, axis=0)).max(axis=0)
+        # The floor allows for FP32 sums in another order, as with another number of threads.
+        if (np.abs(old - new) > 20 * noise + 2e-5 + 1e-6 * np.abs(old)).any():
+            raise InputError(
+                f"{progress.candidate} has changed its answers since the results in {progress.folder}; {START_AFRESH}"
+            )
+    progress.save("answers", answers | earlier)
+
+
+def _require_picklable(subjects: Sequence[Subject]) -> None:
+    for subject in subjects:
+        try:
+            pickle.dumps(subject)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise InputError(f"jobs need a factory that can be pickled; {subject.candidate.name}: {error}") from None

@@ -1,0 +1,1 @@
+"""Views of a report: for the terminal, the browser and other documents."""
