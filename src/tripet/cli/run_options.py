@@ -61,8 +61,13 @@ def start_session(arguments: argparse.Namespace, split_system: bool = False) -> 
     destination.check()
 
     from tripet.engine.potential import load
+    from tripet.engine.ranks import join_ranks
     from tripet.runs.session import Session
     from tripet.runs.team import Team
 
-    potential = load(**model_settings(arguments), precision=arguments.precision)
-    return Session(arguments.command, arguments.file, destination, potential, Team())
+    settings, team = model_settings(arguments), Team()
+    if ranks := join_ranks(arguments.device):
+        settings |= {"device": ranks.device, "distributed": split_system}
+        team = Team(ranks.rank, ranks.size)
+    potential = load(**settings, precision=arguments.precision)
+    return Session(arguments.command, arguments.file, destination, potential, team)

@@ -1,6 +1,7 @@
 """Refuse the files in which ASE would guess an element."""
 
 from collections.abc import Iterable
+from itertools import islice, takewhile
 
 import numpy as np
 from ase import Atoms
@@ -10,7 +11,7 @@ from tripet.errors import InputError
 
 
 def check_elements(atoms: Atoms, kind: str) -> None:
-    if kind.startswith("lammps"):
+    if kind in ("lammps-data", "lammps-dump-binary"):
         _check_lammps(atoms)
     elif kind == "cif":
         for site in atoms.info.get("occupancy", {}).values():
@@ -25,11 +26,21 @@ def check_elements(atoms: Atoms, kind: str) -> None:
             raise InputError(f"atom {partial[0]} has partial occupancy; keep one location, at occupancy 1")
 
 
-def check_pdb_lines(lines: Iterable[str]) -> None:
-    """Without the element column ASE goes by the atom's name, and an alpha carbon, CA, becomes calcium."""
-    for number, line in enumerate(lines, start=1):
-        if line.startswith(("ATOM", "HETATM")) and line[76:78].strip().capitalize() not in atomic_numbers:
-            raise InputError(f"line {number} has no element symbol in columns 77-78")
+def check_text(lines: Iterable[str], kind: str) -> None:
+    """The guesses that leave no trace in what ASE returns."""
+    if kind == "proteindatabank":
+        # ASE would go by the atom's name, and make calcium of an alpha carbon, CA.
+        for number, line in enumerate(lines, start=1):
+            if line.startswith(("ATOM", "HETATM")) and line[76:78].strip().capitalize() not in atomic_numbers:
+                raise InputError(f"line {number} has no element symbol in columns 77-78")
+    elif kind == "lammps-dump-text":
+        if "element" not in next((line for line in lines if line.startswith("ITEM: ATOMS")), "").split():
+            raise InputError("a LAMMPS dump needs an element column to determine the elements")
+    elif kind == "vasp" and len(head := [line.split() for line in islice(lines, 6)]) == 6:
+        # VASP 4 has no line of symbols. A title that is just that line will do; ASE would take any formula in it.
+        title, counts = head[0], list(takewhile(str.isdecimal, head[5]))
+        if counts and not (len(title) == len(counts) and atomic_numbers.keys() >= set(title)):
+            raise InputError("it does not name its elements; add a line of symbols above the counts on line 6")
 
 
 def _check_lammps(atoms: Atoms) -> None:

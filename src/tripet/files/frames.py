@@ -8,19 +8,20 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 from ase.constraints import FixAtoms, FixCartesian
-from ase.io.extxyz import key_val_dict_to_str, output_column_format
+from ase.io.extxyz import key_val_dict_to_str, output_column_format, per_atom_properties
 from ase.io.jsonio import encode
 from ase.stress import voigt_6_to_full_3x3_stress
 
 from tripet.engine.results import Result
 from tripet.files.xyz import CONSTRAINTS_KEY
 
-_RESULT_NAMES = ("energy", "energies", "forces", "stress")
+# What a reader would take for this frame's results or geometry.
+_RESERVED = ("energy", "free_energy", "energies", "forces", "stress", "Lattice", "Properties", "pbc", "move_mask")
 
 
 def format_frame(atoms: Atoms, result: Result, fields: Mapping[str, Any], per_atom_energies: bool = True) -> str:
     """ASE makes the header. The rows are made here, because its writer rounds them to eight decimals."""
-    info, arrays = _input_fields(atoms, {*_RESULT_NAMES, *fields})
+    info, arrays = _input_fields(atoms, {*_RESERVED, *fields})
     info = {"energy": result.energy, **fields, **info}
     if result.stress is not None:
         info["stress"] = voigt_6_to_full_3x3_stress(result.stress)
@@ -47,7 +48,7 @@ def _input_fields(atoms: Atoms, ours: set[str]) -> tuple[dict[str, Any], dict[st
         return renamed(name) if name in taken else name
 
     for name, value in labels.items():
-        home = arrays if name in ("forces", "energies", "stresses", "charges", "magmoms") else info
+        home = arrays if name in per_atom_properties else info
         home[new_name := renamed(name)] = value
         taken.add(new_name)
     for home in (info, arrays):
@@ -87,6 +88,7 @@ def _pair(item: tuple[str, Any]) -> str:
     if isinstance(value, dict | list | tuple):
         value = f"_JSON {encode(value)}"
     if isinstance(value, str):
-        # An empty value would swallow the next key.
-        value = re.sub(r"\s", " ", value).replace("\\", "\\\\") or " "
-    return key_val_dict_to_str({key: value})
+        value = re.sub(r"\s", " ", value).replace("\\", "\\\\")
+    pair = key_val_dict_to_str({key: value})
+    # An empty value would swallow the next key.
+    return f'{pair}" "' if pair.endswith("=") else pair

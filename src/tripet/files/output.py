@@ -38,7 +38,8 @@ class Destination:
         for written in (path, self.restart_path, draft_of(self.restart_path)):
             if written.exists() and any(read.exists() and written.samefile(read) for read in self.inputs):
                 raise InputError(f"{written} is an input, and is never overwritten; choose another output")
-        if path.exists() and path.stat().st_size and not self.overwrite:
+        # An empty output with a restart file is a relaxation under way.
+        if path.exists() and (path.stat().st_size or self.restart_path.exists()) and not self.overwrite:
             if not self.resume:
                 raise InputError(f"{path} exists; pass --overwrite to replace it or --resume to continue it")
             if not self.restart_path.exists():
@@ -47,12 +48,15 @@ class Destination:
     @contextmanager
     def open(self, settings: dict[str, Any]) -> Iterator["Output"]:
         self.check()
+        is_new, output = not self.path.exists(), None
         with FileIO(self.path, "a+") as file:
             _lock(file)
             try:
-                yield Output(self, file, settings)
+                output = Output(self, file, settings)
+                yield output
             finally:
-                if not os.fstat(file.fileno()).st_size:
+                if is_new and not (output and output.started):
+                    file.close()
                     self.path.unlink(missing_ok=True)
 
 
@@ -66,7 +70,7 @@ class Output:
             self._restart = Restart.read(destination.restart_path)
             self._check_resumable(settings)
         self.resumed_state = self._restart.state
-        self._started, self._saved_at = False, time.monotonic()
+        self.started, self._saved_at = False, time.monotonic()
 
     @property
     def is_empty(self) -> bool:
@@ -97,14 +101,14 @@ class Output:
     @contextmanager
     def _writing(self) -> Iterator[None]:
         try:
-            if not self._started:
+            if not self.started:
                 self._restart.write(self._destination.restart_path)
-                self._started = True
+                self.started = True
                 self._file.truncate(self._restart.output_bytes)
             yield
         except OSError as error:
             advice = "fix that"
-            if self._started:
+            if self.started:
                 advice += ", then continue with --resume"
                 with suppress(OSError):
                     self._file.truncate(self._restart.output_bytes)

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeAlias
 
 import ase.io
 from ase import Atoms
@@ -15,11 +15,11 @@ from ase.io.formats import UnknownFileTypeError, filetype, get_compression, get_
 
 from tripet.builtin import STRUCTURES
 from tripet.errors import InputError
-from tripet.files.elements import check_elements, check_pdb_lines
+from tripet.files.elements import check_elements, check_text
 from tripet.files.xyz import FrameText, split_frames
 
 Source = str | os.PathLike[str]
-Entry = Atoms | FrameText | InputError
+Entry: TypeAlias = Atoms | FrameText | InputError
 """A structure, one not parsed yet, or why there is none."""
 
 _FORMATS = {".xyz": "extxyz", ".extxyz": "extxyz", ".data": "lammps-data", ".lmp": "lammps-data"}
@@ -61,7 +61,7 @@ def parse(entry: Entry) -> Atoms:
         raise entry
     if isinstance(entry, Atoms):
         return entry
-    with _blaming("not valid XYZ"):
+    with _blaming("cannot read the frame"):
         return entry.parse()
 
 
@@ -76,6 +76,8 @@ def locate(source: Source) -> Path:
 
 
 def _entries(path: Path) -> Iterator[Entry]:
+    if not path.stat().st_size:
+        raise InputError("it is empty")
     name = str(path.absolute())
     kind = _format_of(name)
     if kind == "extxyz":
@@ -98,7 +100,7 @@ def _format_of(name: str) -> str:
     except UnknownFileTypeError:
         if plain.stem == "data":
             return "lammps-data"
-        raise InputError("it is empty, or its name does not tell its format (.xyz, .cif, .pdb, POSCAR, ...)") from None
+        raise InputError("its name does not tell its format (.xyz, .cif, .pdb, POSCAR, ...)") from None
 
 
 def _read_with_ase(name: str, kind: str) -> Iterator[Atoms]:
@@ -107,13 +109,22 @@ def _read_with_ase(name: str, kind: str) -> Iterator[Atoms]:
         yield from ase.io.iread(name, format=kind, do_not_split_by_at_sign=True)
         return
     with _open_text(name) as file:
-        options = {}
-        if kind == "proteindatabank":
-            check_pdb_lines(file)
-        elif kind == "lammps-data" and (stated := re.search(r"units = (\w+)", file.readline())):
-            options["units"] = stated[1]
+        # LAMMPS names its units in the title, and velocities depend on them.
+        units = re.search(r"units = (\w+)", file.readline()) if kind == "lammps-data" else None
         file.seek(0)
-        yield from ase.io.iread(io.BytesIO(file.read().encode()) if kind == "cif" else file, format=kind, **options)
+        check_text(file, kind)
+        file.seek(0)
+        text = io.BytesIO(file.read().encode()) if kind == "cif" else file
+        frames = ase.io.iread(text, format=kind, **({"units": units[1]} if units else {}))
+        yield from _mend_pdb(frames) if kind == "proteindatabank" else frames
+
+
+def _mend_pdb(frames: Iterator[Atoms]) -> Iterator[Atoms]:
+    """ASE makes an empty frame of the END after the last model, and a crystal of the 1 Å cell that means "none"."""
+    for atoms in filter(len, frames):
+        if atoms.cell.lengths().round(3).tolist() == [1, 1, 1]:
+            atoms.cell, atoms.pbc = None, False
+        yield atoms
 
 
 def _open_text(name: str) -> IO[str]:
@@ -125,9 +136,11 @@ def _blaming(subject: str) -> Iterator[None]:
     """ASE's parsers raise every kind of exception on a bad file."""
     try:
         yield
-    except InputError as error:
+    except (InputError, OSError) as error:
         raise InputError(f"{subject}: {error}") from None
     except KeyError as error:
         raise InputError(f"{subject}: unknown element or missing entry {error}") from error
     except Exception as error:
-        raise InputError(f"{subject}: {str(error) or f'it is malformed ({type(error).__name__})'}") from error
+        is_cut_short = isinstance(error.__cause__ or error, StopIteration)
+        detail = "it ends too early" if is_cut_short else str(error) or type(error).__name__
+        raise InputError(f"{subject}: malformed ({detail})") from error

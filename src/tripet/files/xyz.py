@@ -5,6 +5,7 @@ frame, and takes a blank line for the end.
 """
 
 import io
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from tripet.errors import InputError
 
 CONSTRAINTS_KEY = "ase_constraints"
 """Holds, as JSON, the constraints that a `move_mask` column cannot express."""
+
+_SPELLINGS = {key.lower(): key for key in ("Lattice", "Properties", "pbc")}
 
 
 @dataclass(frozen=True)
@@ -65,4 +68,8 @@ def split_frames(file: Iterable[str]) -> Iterator[FrameText]:
 
 def _parse_comment(line: str) -> dict[str, Any]:
     """Free text stays text: ASE would read the word "charge" in a title as charge=True."""
-    return key_val_str_to_dict(line) if "=" in line else {"comment": line}
+    if "=" not in line:
+        return {"comment": line}
+    # In any other case ASE would not see these keys, and a crystal would pass for a molecule.
+    line = re.sub(r"(?i)(?<!\S)(lattice|properties|pbc)(?=\s*=)", lambda key: _SPELLINGS[key[0].lower()], line)
+    return key_val_str_to_dict(line)

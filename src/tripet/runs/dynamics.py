@@ -28,7 +28,9 @@ def run_dynamics(session: Session, atoms: Atoms, settings: MDSettings, steps: in
             run = _Run(session, atoms, settings, output)
         except StructureError as error:
             raise InputError(error.reason) from None
-        return run.until(steps)
+        code = run.until(steps)
+    # torchrun ends every rank once one fails, perhaps before the leader has said why.
+    return code if team.leads else 0
 
 
 class _Run:
@@ -82,10 +84,7 @@ class _Run:
         first, started, shown, speed = self._step + 1, 0.0, 0.0, ""
         with session.progress_bar() as bar:
             row = bar.add_task("steps", total=steps, completed=self._step, note="")
-            while self._step < steps:
-                if stop_signal := session.team.largest(session.stop_signal):
-                    session.stop_signal = stop_signal
-                    break
+            while self._step < steps and not session.agree_to_stop():
                 self._take_step()
                 if self._step % self._settings.interval == 0:
                     self._write()

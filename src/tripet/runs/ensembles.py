@@ -63,6 +63,14 @@ class Integrator:
         self._random.bit_generator.state = state["random"]
 
 
+class _IsotropicBAOAB(LangevinBAOAB):
+    def _barostat_BAOAB_A(self) -> None:
+        """The same scaling as ASE's, whose determinants and linear solve take half of a step's time."""
+        factor = np.exp(0.5 * self.dt * self.p_eps / self.barostat_mass)
+        self.atoms.cell.array *= factor
+        self.atoms.positions *= factor
+
+
 def _dynamics(atoms: Atoms, settings: MDSettings, random: np.random.Generator) -> MolecularDynamics:
     timestep, temperature = settings.timestep * units.fs, settings.temperature or 0.0
     thermostat_time, barostat_time = settings.thermostat_time * units.fs, settings.barostat_time * units.fs
@@ -72,7 +80,7 @@ def _dynamics(atoms: Atoms, settings: MDSettings, random: np.random.Generator) -
         return Langevin(
             atoms, timestep, temperature_K=temperature, friction=1 / thermostat_time, fixcm=False, rng=random
         )
-    return LangevinBAOAB(
+    return _IsotropicBAOAB(
         atoms,
         timestep,
         temperature_K=temperature,

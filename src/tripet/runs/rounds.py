@@ -47,8 +47,8 @@ def work_round(session: Session, make_job: MakeJob, tasks: list[Task]) -> list[T
             batch.append((task, make_job(_copy_with_labels(atoms), task.state)))
         except InputError as error:
             task.finish(problem=str(error))
-    for call in range(_CALLS_PER_ROUND):
-        if all(task.entry is None for task, _ in batch) or (call and session.stop_signal):
+    for _ in range(_CALLS_PER_ROUND):
+        if all(task.entry is None for task, _ in batch) or session.stop_signal:
             break
         # Finished structures ride along until the round ends: a batch that keeps its shape keeps its neighbour
         # list and its CUDA graph.
@@ -56,6 +56,7 @@ def work_round(session: Session, make_job: MakeJob, tasks: list[Task]) -> list[T
     for task, job in batch:
         if task.entry is not None:
             task.state = job.state()
+    session.agree_to_stop()
     return tasks
 
 

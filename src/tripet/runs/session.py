@@ -59,6 +59,12 @@ class Session:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
+    def agree_to_stop(self) -> bool:
+        """Whether any rank has had a signal. All ranks must ask together."""
+        if number := self.team.largest(self.stop_signal):
+            self.stop_signal = number
+        return bool(number)
+
     def stopped(self, where: str) -> int:
         """Say that a signal ended the run, and give the shell's exit code for it."""
         self.warn(f"stopped {where} and saved; continue with --resume")

@@ -28,7 +28,7 @@ class Team:
 
     def scatter(self, shares: Sequence[T] | None) -> T:
         """The leader passes one share for each rank."""
-        received: list[Any] = list(shares or [None])[:1]
+        received: list[Any] = [shares[0] if shares else None]
         if self.size > 1:
             with _reporting_losses():
                 dist.scatter_object_list(received, list(shares) if shares else None, src=0, group=self._group)
@@ -47,6 +47,7 @@ class Team:
         return self.gather(work(self.scatter(shares)))
 
     def serve(self, work: Callable[[T], T]) -> None:
+        share: T | None
         while (share := self.scatter(None)) is not None:
             self.gather(work(share))
 

@@ -1,0 +1,186 @@
+import json
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import ase.io
+import numpy as np
+import pytest
+from ase import Atoms
+from oracle import checkpoint_path, structure
+
+from tripet.engine.potential import Potential
+from tripet.files.output import Destination
+
+DATA = Path(__file__).parent / "data"
+NPT = "md crystal.xyz --ensemble npt --temperature 300 --interval 2"
+COMMANDS = {"eval": "eval many.xyz", "relax": "relax many.xyz --fmax 1.5", "md": f"{NPT} --steps 12"}
+
+
+@pytest.fixture
+def inputs(crystal, monkeypatch):
+    """With batches so small that a few structures take several rounds."""
+    monkeypatch.setattr("tripet.runs.batches._SHARE_ATOMS", {"cpu": 12})
+    ase.io.write("many.xyz", [structure("molecule"), structure("dimer"), crystal, structure("dimer"), crystal])
+
+
+def contents():
+    return {path.name: path.read_bytes() for path in Path().iterdir()}
+
+
+def saved_step():
+    restart = Path("out.xyz.restart")
+    return (json.loads(restart.read_text())["state"] or {"step": 0})["step"] if restart.exists() else 0
+
+
+def assert_same_bytes(name="whole.xyz"):
+    assert Path("out.xyz").read_bytes() == Path(name).read_bytes()
+
+
+@pytest.mark.parametrize("command", COMMANDS.values())
+def test_existing_files_are_safe(cli, refused, inputs, command):
+    source = command.split()[1]
+    Path("out.xyz").write_text("precious")
+    Path("link.xyz").symlink_to(source)
+    before = contents()
+    refused(f"{command} -o out.xyz", "--overwrite")
+    refused(f"{command} -o out.xyz --resume", "restart is missing")
+    refused(f"{command} -o out.xyz --overwrite --variant none", "no target")
+    refused(f"{command} -o {source} --overwrite", "is an input")
+    refused(f"{command} -o link.xyz --overwrite", "is an input")
+    refused(f"{command} -o out.cif", "must end in .xyz")
+    refused(f"{command} -o nowhere/out.xyz", "no folder")
+    assert contents() == before
+    cli(f"{command} -o out.xyz --overwrite")
+    finished = contents()
+    cli(f"{command} -o out.xyz --resume")
+    assert contents() == finished
+    assert b"precious" not in finished["out.xyz"]
+
+
+def test_a_run_that_computes_nothing_overwrites_nothing(refused):
+    ase.io.write("in.xyz", Atoms("U"))
+    Path("out.xyz").write_text("precious")
+    refused("eval in.xyz -o out.xyz --overwrite --save-every 0", "lacks U")
+    assert Path("out.xyz").read_text() == "precious"
+
+
+def test_two_runs_cannot_share_an_output(refused, crystal):
+    with Destination(Path("out.xyz"), [], overwrite=False, resume=False, save_seconds=1).open({}):
+        refused("eval crystal.xyz -o out.xyz --resume", "another run")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("command", COMMANDS.values())
+def test_a_signal_saves_and_stops(cli, refused, inputs, monkeypatch, command, number):
+    cli(f"{command} -o whole.xyz")
+    calls, evaluate, handler = [], Potential.evaluate, signal.getsignal(number)
+
+    def interrupt(self, structures):
+        calls.append(structures)
+        if len(calls) == 2:
+            signal.raise_signal(number)
+        return evaluate(self, structures)
+
+    monkeypatch.setattr(Potential, "evaluate", interrupt)
+    assert "--resume" in cli(f"{command} -o out.xyz", 128 + number).err
+    assert signal.getsignal(number) == handler
+    refused(f"{command} -o out.xyz", "--resume")
+    cli(f"{command} -o out.xyz --resume")
+    for resumed, whole in zip(ase.io.read("out.xyz", ":"), ase.io.read("whole.xyz", ":"), strict=True):
+        assert resumed.info == pytest.approx(whole.info, rel=0, abs=1e-10)
+        np.testing.assert_allclose(resumed.positions, whole.positions, rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("ensemble", ["nvt", "npt"])
+def test_twenty_kills_leave_no_trace(spawn, wait_for, crystal, ensemble, device):
+    command = f"md crystal.xyz --ensemble {ensemble} --temperature 300 --interval 2 --device {device} --precision auto"
+    random = np.random.default_rng(0)
+    for kill in range(20):
+        before = saved_step()
+        process = spawn(f"{command} --steps 1000000 -o out.xyz --resume --save-every {random.choice([0, 0.04])}")
+        # Every fifth is killed while it starts.
+        if kill % 5:
+            wait_for(lambda before=before, process=process: saved_step() > before or not process.is_alive())
+        time.sleep(random.uniform(0, 0.1))
+        process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+    steps = saved_step() + 5
+    for process in [spawn(f"{command} --steps {steps} -o {name} --resume") for name in ("out.xyz", "whole.xyz")]:
+        process.join()
+        assert process.exitcode == 0
+    assert_same_bytes()
+
+
+@pytest.mark.parametrize("command", ["eval many.xyz", f"{NPT} --steps 12"])
+def test_a_full_disk_leaves_whole_frames_and_can_be_resumed(spawn, inputs, command):
+    def run(name, limit=-1):
+        prelude = f"""
+import resource, tripet.runs.batches
+tripet.runs.batches._SHARE_ATOMS["cpu"] = 12
+resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, -1))
+sys.stderr = open("errors", "w", buffering=1)
+"""
+        process = spawn(f"{command} -o {name} --resume --save-every 0", prelude)
+        process.join()
+        return process.exitcode
+
+    assert run("whole.xyz") == 0
+    assert run("out.xyz", limit=Path("whole.xyz").stat().st_size - 100) == 2
+    (line,) = Path("errors").read_text().splitlines()
+    assert "cannot write out.xyz" in line
+    assert "--resume" in line
+    assert ase.io.read("out.xyz", ":") == ase.io.read("whole.xyz", ":-1")
+    assert run("out.xyz") == 0
+    assert_same_bytes()
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_failed_save_keeps_the_restart_file(cli, refused, crystal):
+    cli(f"{NPT} --steps 3 -o out.xyz")
+    Path("out.xyz.restart.tmp").symlink_to("/dev/full")
+    refused(f"{NPT} --steps 6 -o out.xyz --resume", "No space left")
+    assert saved_step() == 3
+    cli(f"{NPT} --steps 6 -o out.xyz --resume")
+    cli(f"{NPT} --steps 6 -o whole.xyz")
+    assert_same_bytes()
+
+
+def test_only_the_same_run_is_resumed(cli, refused, crystal):
+    cli(f"{NPT} --steps 4 -o out.xyz")
+    resume, before = f"{NPT} --steps 6 -o out.xyz --resume", contents()
+    refused(f"{resume} --timestep 1", "its timestep was 0.5, and is now 1.0")
+    refused(f"{resume} --precision fp32", "its precision was fp64")
+    refused(f"{resume} --model {checkpoint_path('grid')}", "its model was")
+    refused(f"{resume} --steps 3", "already at step 4")
+    refused("eval crystal.xyz -o out.xyz --resume", "its command was md")
+    assert contents() == before
+    for name, old, new, cause in [
+        ("crystal.xyz", b"C ", b"N ", "its input was"),
+        ("out.xyz", b"step=2", b"step=3", "was changed"),
+        ("out.xyz.restart", b'"version": 1', b'"version": 99', "format 99"),
+        ("out.xyz.restart", b"}", b"", "damaged"),
+    ]:
+        Path(name).write_bytes(before[name].replace(old, new))
+        refused(resume, cause)
+        Path(name).write_bytes(before[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "command", "code"),
+    [
+        ("md", "md start.xyz --ensemble npt --temperature 300 --interval 2 --steps 6", 0),
+        ("relax", "relax start.xyz --cell --steps 12", 1),
+    ],
+)
+def test_restart_files_of_format_1_still_open(cli, folder, name, command, code):
+    """The files were written part-way through these commands, and must never be made again."""
+    shutil.copytree(DATA / "restart_1", folder, dirs_exist_ok=True)
+    cli(f"{command} -o {name}.xyz --resume", code)
+    cli(f"{command} -o whole.xyz", code)
+    for resumed, whole in zip(ase.io.read(f"{name}.xyz", ":"), ase.io.read("whole.xyz", ":"), strict=True):
+        np.testing.assert_allclose(resumed.positions, whole.positions, rtol=0, atol=1e-9)
+        np.testing.assert_allclose(resumed.cell, whole.cell, rtol=0, atol=1e-9)
