@@ -49,7 +49,7 @@ class Destination:
     def open(self, settings: dict[str, Any]) -> Iterator["Output"]:
         self.check()
         is_new, output = not self.path.exists(), None
-        with FileIO(self.path, "a+") as file:
+        with FileIO(str(self.path), "a+") as file:
             _lock(file)
             try:
                 output = Output(self, file, settings)

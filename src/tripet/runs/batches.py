@@ -11,7 +11,7 @@ from tripet.files.reading import read_entries
 from tripet.runs.rounds import MakeJob, Task, work_round
 from tripet.runs.session import UNFINISHED, Session
 
-# The engine's own batch sizes: a rank's share should fit one call.
+# Enough to keep a GPU busy, and little enough for the engine to take in one call.
 _SHARE_ATOMS = {"cpu": 256, "cuda": 4096}
 
 
