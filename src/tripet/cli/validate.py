@@ -26,7 +26,7 @@ def _list_of(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
 
 _SETTINGS: dict[str, tuple[Callable[[str], Any], str, str]] = {
     "gradient_components": (_list_of(str), "0x,5z", "atoms and axes whose forces are differenced"),
-    "gradient_steps": (_list_of(float), "H,H", "steps of the central differences, in Å and as strains"),
+    "gradient_steps": (_list_of(float), "H,H,H", "steps of the central differences, in Å and as strains"),
     "scan_atoms": (_list_of(int), "I,J", "atoms that the scan moves, counted from 0"),
     "scan_direction": (_list_of(float), "X,Y,Z", "the way they move"),
     "scan_range": (_list_of(float), "FROM,TO", "in Å; write a negative start as --scan-range=-0.3,4"),
@@ -87,7 +87,7 @@ def _render(arguments: argparse.Namespace) -> "Report":
     try:
         report = Report.read(arguments.render)
         report.render(arguments.output)
-    except (LookupError, TypeError, AttributeError, UndefinedError) as error:
+    except (LookupError, TypeError, AttributeError, StopIteration, UndefinedError) as error:
         raise InputError(f"{arguments.render} is a damaged report: {type(error).__name__}: {error}") from None
     return report
 

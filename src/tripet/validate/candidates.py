@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from ase import Atoms
 from ase.calculators.calculator import PropertyNotImplementedError
 from ase.stress import full_3x3_to_voigt_6_stress
@@ -89,7 +90,8 @@ class Evaluator:
 
     def describe(self) -> Data:
         if (potential := self._potential) is None:
-            return {"model": None, "device": None, "emulated": False}
+            # Another package's calculator does not say where it runs, but one on a GPU has started CUDA.
+            return {"model": None, "device": None, "emulated": False, "CUDA_started": torch.cuda.is_initialized()}
         checkpoint, device = potential.checkpoint, potential.device
         return {
             "model": {"name": checkpoint.name, "sha256": checkpoint.fingerprint, "variant": potential.variant},

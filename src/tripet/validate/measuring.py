@@ -6,6 +6,7 @@ from concurrent.futures import Executor, as_completed
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from tripet.validate.checks import CHECKS, TIMED
 from tripet.validate.documents import Data
 from tripet.validate.plan import Plan
 from tripet.validate.progress import START_AFRESH, Progress
-from tripet.validate.workers import worker_pool
+from tripet.validate.workers import workers
 
 _worker_evaluators: dict[str, Evaluator] = {}
 
@@ -37,11 +38,11 @@ class Bench:
         self._subjects = subjects
         self._evaluators: dict[str, Evaluator] = {}
 
-    def each(self, task: Callable[[Evaluator, Subject], Data], pool: Executor | None = None) -> dict[str, Data]:
-        if pool is None:
+    def each(self, task: Callable[[Evaluator, Subject], Data], pool: Sequence[Executor]) -> dict[str, Data]:
+        if not pool:
             results = [_run(task, subject, self._evaluators) for subject in self._subjects]
         else:
-            futures = [pool.submit(_run_in_worker, task, subject) for subject in self._subjects]
+            futures = [worker.submit(_run_in_worker, task, one) for one, worker in zip(self._subjects, cycle(pool))]
             for future in as_completed(futures):
                 future.result()  # An error must not wait for the others' long runs.
             results = [future.result() for future in futures]
@@ -75,9 +76,9 @@ def measure_all(
     selected = [check for check in CHECKS if any(check in subject.checks for subject in subjects)]
     untimed = [check for check in selected if check not in TIMED]
 
-    def take(checks: Sequence[str], folder: Path | None, pool: Executor | None) -> None:
+    def take(checks: Sequence[str], folder: Path | None, pool: Sequence[Executor]) -> None:
         if checks:
-            log(f"{', '.join(checks)}: measuring" + (f" in {jobs} processes" if pool else ""))
+            log(f"{', '.join(checks)}: measuring" + (f" in {len(pool)} processes" if pool else ""))
         for name, results in bench.each(partial(_measure, plan, folder, checks), pool).items():
             measurements[name] |= results
             if kept := [check for check, result in results.items() if result["kept"]]:
@@ -85,7 +86,7 @@ def measure_all(
 
     if jobs > 1:
         _require_picklable(subjects)
-    with worker_pool(min(jobs, len(subjects))) if jobs > 1 else nullcontext() as pool:
+    with workers(min(jobs, len(subjects))) if jobs > 1 else nullcontext([]) as pool:
         trials = bench.each(partial(_try_out, plan), pool)
         descriptions = {name: trial["description"] for name, trial in trials.items()}
         folder = claim_folder(descriptions)
@@ -96,7 +97,7 @@ def measure_all(
             take(checks, folder, pool)
     for check in TIMED:
         if check in selected:
-            take([check], folder, None)
+            take([check], folder, [])
     return descriptions, measurements
 
 

@@ -39,14 +39,14 @@ class Settings:
     relax_replicates: int = 2
     warm_up_steps: int = 3
     timed_steps: int = 15
-    profiled_steps: int = 3
+    profiled_steps: int = 2
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if isinstance(value, int | float) and not 0 < value < math.inf:
                 raise InputError(f"{name} must be a positive number, not {value}")
-        if len(set(self.gradient_steps)) < 2 or not all(0 < step < 1 for step in self.gradient_steps):
-            raise InputError("gradient_steps must be two or more different numbers between 0 and 1")
+        if len(set(self.gradient_steps)) < 3 or not all(0 < step < 1 for step in self.gradient_steps):
+            raise InputError("gradient_steps must be three or more different numbers between 0 and 1")
         if len(self.scan_direction) != 3 or not 0 < math.hypot(*self.scan_direction) < math.inf:
             raise InputError("scan_direction must be three finite numbers, not all zero")
         if len(self.scan_range) != 2 or not -math.inf < self.scan_range[0] < self.scan_range[1] < math.inf:

@@ -5,8 +5,6 @@ from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-import torch
-
 from tripet import hardware
 from tripet.errors import InputError
 from tripet.validate.candidates import Candidate
@@ -121,8 +119,5 @@ def _subjects(
 
 
 def _hardware(descriptions: dict[str, Data]) -> Data:
-    """Another package's calculator does not say where it runs, so any GPU that it could use is named."""
-    devices = [known["device"] for known in descriptions.values() if known["device"]]
-    if not devices and torch.cuda.is_available():
-        devices = ["cuda"]
+    devices = [known["device"] or ("cuda" if known["CUDA_started"] else "cpu") for known in descriptions.values()]
     return hardware.describe(next((device for device in devices if device != "cpu"), "cpu"))

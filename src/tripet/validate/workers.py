@@ -13,14 +13,20 @@ import torch
 
 
 @contextmanager
-def worker_pool(jobs: int) -> Iterator[ProcessPoolExecutor]:
+def workers(jobs: int) -> Iterator[list[ProcessPoolExecutor]]:
+    """An executor for each process, so that a calculator's tasks can all go to the one that has loaded it."""
     # CUDA does not survive a fork.
     context = multiprocessing.get_context("spawn")
     lifeline, held_end = context.Pipe(duplex=False)
     threads = max(1, torch.get_num_threads() // jobs)
-    with lifeline, ProcessPoolExecutor(jobs, context, _start_worker, (lifeline, threads)) as pool, held_end:
+    pool = [ProcessPoolExecutor(1, context, _start_worker, (lifeline, threads)) for _ in range(jobs)]
+    try:
         yield pool
-        pool.shutdown()
+    finally:
+        held_end.close()
+        for executor in pool:
+            executor.shutdown(cancel_futures=True)
+        lifeline.close()
 
 
 def _start_worker(lifeline: Connection, threads: int) -> None:

@@ -18,7 +18,7 @@ CLAIMS = (Claim.SPEED,)
 WHOLE_STEP_GAIN = "whole-step gain"
 _BLOCKS = 5
 _NO_CLEAR_GAIN = 1.05
-_EMULATED = "an emulated time says nothing of the real arithmetic"
+_EMULATED = "emulated times show no real gain"
 
 
 def method(plan: Plan) -> str:

@@ -1,7 +1,7 @@
 """Forces and stress against central differences of the calculator's own energy."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from ase import Atoms
@@ -15,6 +15,7 @@ from tripet.validate.progress import Progress
 
 CLAIMS = (Claim.FORCES,)
 
+_NOISIER = 30
 _TOO_SMALL = {"forces": 1e-2, "stress": 1e-4}
 """In eV/Å and eV/Å³. Below these sizes, as in a relaxed structure, a wrong sign or scale would not show."""
 
@@ -24,8 +25,8 @@ def method(plan: Plan) -> str:
     return (
         f"Central differences along the force components {', '.join(settings.gradient_components)}, "
         f"{settings.gradient_directions} random directions and six strains. Large steps show truncation and small "
-        "ones rounding. The stable range is the pair of neighbouring steps whose differences agree best, chosen "
-        "without looking at the forces; the gap is taken there, extrapolated to a step of zero."
+        "ones rounding. Neighbouring steps are extrapolated to a step of zero. The gap is taken in the stable range: "
+        "the three steps whose two extrapolations agree best, chosen without looking at the forces."
     )
 
 
@@ -73,47 +74,60 @@ def _slopes(
     return (energies[..., 0] - energies[..., 1]) / (2 * np.array(steps)[:, None])
 
 
+@dataclass(frozen=True)
+class _Agreement:
+    """Of one frame's differences with its forces or stress. `gap` and `uncertainty` are RMS values, like `size`."""
+
+    size: float
+    gap: float
+    uncertainty: float
+    stable_steps: list[float]
+
+    @classmethod
+    def of(cls, sweep: Data, steps: list[float]) -> "_Agreement":
+        numeric, claimed = np.array(sweep["numeric"]), np.array(sweep["claimed"])
+        # Two neighbouring steps cancel the leading term of truncation, which grows as the square of the step.
+        ratios = np.divide(steps[:-1], steps[1:])[:, None]
+        estimates = numeric[1:] + np.diff(numeric, axis=0) / (ratios**2 - 1)
+        spreads = np.linalg.norm(np.diff(estimates, axis=0), axis=1)
+        # Steps too small to change a rounded energy all give zero: that is not agreement.
+        best = int(np.where(numeric[2:].any(axis=1), spreads, np.inf).argmin())
+        coarse, fine = estimates[best : best + 2]
+        gap = min(rms(coarse - claimed), rms(fine - claimed))
+        return cls(max(rms(claimed), rms(coarse)), gap, rms(fine - coarse), steps[best : best + 3])
+
+
 def judge(evidence: Evidence) -> Outcome:
-    own, baseline, limit = evidence.own["gradient"], evidence.baseline.get("gradient"), evidence.limits.gradient
+    own, baseline = evidence.own["gradient"], evidence.baseline.get("gradient", {})
     findings, data = [], {"steps": own["steps"]}
     for kind in _TOO_SMALL:
+        title = f"{kind} against central differences"
         if not own[kind]:
-            findings.append(Finding(_title(kind), None, status=Status.NOT_TESTED, note="there is no stress"))
+            findings.append(Finding(title, None, status=Status.NOT_TESTED, note="there is no stress"))
             continue
-        resolvable = bool(baseline and baseline[kind] and _worst(kind, baseline, limit)[0].status == Status.PASS)
-        finding, stable = _worst(kind, own, limit, resolvable)
+        ours, theirs = ([_Agreement.of(sweep, own["steps"]) for sweep in one.get(kind, [])] for one in (own, baseline))
+        frames = [
+            (_finding(title, one, other, _TOO_SMALL[kind], evidence.limits.gradient), one.stable_steps)
+            for one, other in zip(ours, theirs if len(theirs) == len(ours) else [None] * len(ours), strict=True)
+        ]
+        # The worst frame stands for all. One with nothing to show does not count against the rest.
+        telling = [frame for frame in frames if frame[0].value is not None] or frames
+        status = combined(finding.status for finding, _ in telling)
+        finding, stable = max((one for one in telling if one[0].status == status), key=lambda one: one[0].value or 0)
         findings.append(finding)
         peaks = [np.abs(np.subtract(sweep["numeric"], sweep["claimed"])).max(axis=1) for sweep in own[kind]]
         data[kind] = {"largest_error": compact(np.max(peaks, axis=0)), "stable_steps": stable}
     return Outcome(findings, data)
 
 
-def _title(kind: str) -> str:
-    return f"{kind} against central differences"
-
-
-def _worst(kind: str, measurement: Data, limit: float, resolvable: bool = False) -> tuple[Finding, list[float]]:
-    """The worst frame's finding, and its stable range. A frame with nothing to show does not count against the rest."""
-    frames = [_assess(kind, sweep, measurement["steps"], limit, resolvable) for sweep in measurement[kind]]
-    telling = [frame for frame in frames if frame[0].value is not None] or frames
-    status = combined(finding.status for finding, _ in telling)
-    return max((frame for frame in telling if frame[0].status == status), key=lambda frame: frame[0].value or 0)
-
-
-def _assess(kind: str, sweep: Data, steps: list[float], limit: float, resolvable: bool) -> tuple[Finding, list[float]]:
-    """`resolvable` says that the baseline has a stable range here, so that noise is no excuse for lacking one."""
-    numeric, claimed = np.array(sweep["numeric"]), np.array(sweep["claimed"])
-    spreads, sizes = np.linalg.norm(np.diff(numeric, axis=0), axis=1), np.linalg.norm(numeric[1:], axis=1)
-    # Steps too small to change a rounded energy all give zero: that is not agreement.
-    best = int(np.divide(spreads, sizes, out=np.full_like(sizes, np.inf), where=sizes > 0).argmin())
-    stable, (coarse, fine) = steps[best : best + 2], numeric[best : best + 2]
-    extrapolated = fine + (fine - coarse) / ((stable[0] / stable[1]) ** 2 - 1)
-    size, gap = max(rms(claimed), rms(extrapolated)), rms(extrapolated - claimed)
-    if size < _TOO_SMALL[kind]:
+def _finding(title: str, own: _Agreement, baseline: _Agreement | None, too_small: float, limit: float) -> Finding:
+    if own.size < too_small:
         note = "too small to tell; rattle or strain the structure"
-        return Finding(_title(kind), None, "", Status.INCONCLUSIVE, Claim.FORCES, limit, note=note), stable
-    noisy = gap <= 3 * rms(fine - coarse)
-    finding = judged(_title(kind), gap / size, "", limit, Claim.FORCES, "no stable range" * (noisy and not resolvable))
-    if noisy and finding.status == Status.FAIL:
-        finding = replace(finding, note="no stable range, where the baseline has one")
-    return finding, stable
+        return Finding(title, None, "", Status.INCONCLUSIVE, Claim.FORCES, limit, note=note)
+    finding = judged(title, own.gap / own.size, "", limit, Claim.FORCES)
+    if finding.status == Status.PASS or own.gap > 3 * own.uncertainty:
+        return finding
+    # Noise hides whether the forces are right. That is the candidate's fault only if the baseline is far quieter.
+    if baseline and baseline.gap <= limit * baseline.size and own.uncertainty > _NOISIER * baseline.uncertainty:
+        return replace(finding, note="no stable range, where the baseline has one")
+    return replace(finding, status=Status.INCONCLUSIVE, note="no stable range")

@@ -32,19 +32,18 @@ def measure(evaluator: Evaluator, plan: Plan, progress: Progress) -> Data:
 
 
 def minimise(atoms: Atoms, settings: Settings) -> Data:
-    largest_forces = []
+    largest_forces, energies = [], []
     with blaming_calculator(), FIRE2(atoms, logfile=None) as optimiser:
-        start = float(atoms.get_potential_energy())
         for _ in optimiser.irun(fmax=settings.relax_fmax, steps=settings.relax_max_steps):
             largest_forces.append(float(np.linalg.norm(atoms.get_forces(), axis=1).max()))
-            require_finite(largest_forces[-1])
-        energy = float(atoms.get_potential_energy())
-    require_finite(start, energy)
+            energies.append(float(atoms.get_potential_energy()))
+            require_finite(largest_forces[-1], energies[-1])
     return {
         "converged": largest_forces[-1] < settings.relax_fmax,
         "steps": optimiser.nsteps,
-        "energy": energy,
-        "released": (start - energy) / len(atoms),
+        "energy": energies[-1],
+        "released": (energies[0] - energies[-1]) / len(atoms),
+        "descended": min(energies) < energies[0],
         "largest_force": largest_forces,
     }
 
@@ -58,8 +57,9 @@ def judge(evidence: Evidence) -> Outcome:
     def allowance(other: Data) -> int:
         return max(other["steps"], _FEW_STEPS)
 
-    if min(run["released"] for run in runs) < -limits.relax_energy:
-        status, note = Status.FAIL, "the energy went up"
+    # FIRE2 can overshoot with sound forces too, but not without first going down.
+    if any(run["released"] < -limits.relax_energy and not run["descended"] for run in runs):
+        status, note = Status.FAIL, "the energy only went up"
     elif any(not own["converged"] and most >= limits.relax_steps * allowance(other) for own, other in pairs):
         status, note = Status.FAIL, f"not in {most:,} steps, where the baseline did"
     elif converged < len(runs):

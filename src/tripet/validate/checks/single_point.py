@@ -28,7 +28,7 @@ _OFFSET_SPREAD = 0.01
 
 def method(plan: Plan) -> str:
     return (
-        "Each error is that of the worst frame. A calculator's own noise is its largest change when the first "
+        "Each error is that of the worst frame. A calculator's noise is its largest change when the first "
         f"{_NOISE_FRAMES} frames are repeated, or have their atoms permuted. Errors against labels are not judged."
     )
 
@@ -76,7 +76,8 @@ def judge(evidence: Evidence) -> Outcome:
         findings.append(Finding("errors", None, status=Status.NOT_TESTED, note="there is no reference"))
     labelled = _errors(frames, own["outputs"], [frame.labels for frame in frames])
     findings += _remove_offsets(frames, labelled["energy"], "labels", evidence.limits.energy)
-    for title, values in (("{} against labels", _worst(labelled)), ("own noise: {}", _noise(own))):
+    unjudged = {f"noise from {cause}: {{}}": values for cause, values in own["noise"].items()}
+    for title, values in ({"{} against labels": _worst(labelled)} | unjudged).items():
         findings += [Finding(title.format(_QUANTITIES[key][0]), values[key], _QUANTITIES[key][1]) for key in values]
     return Outcome(findings, {"errors": plotted, "noise": own["noise"], "labels": _worst(labelled)})
 

@@ -38,6 +38,7 @@ _STYLE: Any = {key: value for key, value in rcParamsDefault.items() if key != "b
 class _Series:
     label: str
     colour: str
+    width: float
     data: Data
     values: dict[str, float | None]
 
@@ -61,12 +62,13 @@ def _series(report: Data, check: str) -> Iterator[_Series]:
     for name, result in report["checks"][check]["results"].items():
         colour = _COLOURS[others.index(name) % len(_COLOURS)] if name in others else _BASELINE_COLOUR
         values = {finding["name"]: finding["value"] for finding in result["findings"]}
-        yield _Series(label(report, name), colour, result["data"], values)
+        # A sound candidate's curve lies on the baseline's, which must still show.
+        yield _Series(label(report, name), colour, 1.1 if name in others else 2.6, result["data"], values)
 
 
 def _legend(figure: Figure, colours: dict[str, str], width: float = 2) -> None:
     handles = [Line2D([], [], color=colour, linewidth=width) for colour in colours.values()]
-    columns = max(1, min(len(colours), 130 // (8 + max(map(len, colours)))))
+    columns = max(1, min(len(colours), 170 // (8 + max(map(len, colours)))))
     legend = figure.legend(handles, ["-"] * len(handles), loc="outside lower center", ncols=columns)
     # Set afterwards, since matplotlib would hide a name that starts with _ and typeset one with $.
     for text, name in zip(legend.get_texts(), colours, strict=True):
@@ -126,11 +128,12 @@ def _gradient(figure: Figure, series: list[_Series], report: Data) -> None:
 def _scan(figure: Figure, series: list[_Series], report: Data) -> None:
     curve, gap, noise = _line_panels(figure, series, 3)
     for one in series:
-        curve.plot(one.data["displacement"], one.data["energy"], color=one.colour)
+        curve.plot(one.data["displacement"], one.data["energy"], color=one.colour, linewidth=one.width)
         gap.plot(one.data["panel_centre"], _positive(one.data["unexplained"]), ".", color=one.colour)
         noise.plot(_positive(one.data["scatter"]), ".", color=one.colour)
     for axes, name in ((gap, "scan_jump"), (noise, "scan_noise")):
         axes.axhline(_limit(report, name), color="#b42318", linestyle="--")
+    noise.locator_params("x", integer=True)
     curve.set(title="Energy (eV)", xlabel="displacement (Å)")
     gap.set(title="Change the force leaves unexplained (eV)", xlabel="displacement (Å)", yscale="log")
     noise.set(title="Scatter about a smooth fit (eV)", xlabel="point of the fine scan", yscale="log")
@@ -145,7 +148,7 @@ def _nve(figure: Figure, series: list[_Series], report: Data) -> None:
         groups["The steadiest, enlarged"] = steady
     for axes, (title, group) in zip(_line_panels(figure, series, len(groups)), groups.items(), strict=True):
         for one in group:
-            axes.plot(one.data["time"], one.data["energy"], color=one.colour, linewidth=0.9, alpha=0.85)
+            axes.plot(one.data["time"], one.data["energy"], color=one.colour, linewidth=0.7 * one.width, alpha=0.85)
         axes.set(title=title, xlabel="time (ps)")
 
 
@@ -153,7 +156,7 @@ def _relax(figure: Figure, series: list[_Series], report: Data) -> None:
     (axes,) = _line_panels(figure, series, 1)
     for one in series:
         for run in one.data["runs"]:
-            axes.plot(run["step"], _positive(run["largest_force"]), color=one.colour, linewidth=1, alpha=0.8)
+            axes.plot(run["step"], _positive(run["largest_force"]), color=one.colour, linewidth=one.width)
     axes.axhline(report["settings"]["relax_fmax"], color="#b42318", linestyle="--")
     axes.set(title="Largest force (eV/Å) in each replicate; dashed: the tolerance", xlabel="step", yscale="log")
 

@@ -14,7 +14,8 @@ _STYLES = {"pass": "green", "fail": "bold red", "inconclusive": "yellow", "slowe
 def show(report: Data, console: Console) -> None:
     """Everything is printed as `Text`, which rich does not read as markup."""
     summary = status_table(report)
-    table = Table(*(Column(Text(title), overflow="fold") for title in summary.header), box=box.ROUNDED)
+    columns = (Column(Text(title), overflow="fold", no_wrap=not title) for title in summary.header)
+    table = Table(*columns, box=box.HORIZONTALS, padding=(0, 1, 0, 0))
     for count, row in enumerate(summary.rows, 1):
         cells = (Text(cell.text, _STYLES.get(cell.status, "")) for cell in row)
         table.add_row(*cells, end_section=count == len(report["checks"]))

@@ -1,0 +1,171 @@
+"""The command, its files, and real models."""
+
+import base64
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from validate.faults import SOUND, crystal
+
+from tripet.builtin import DEMO_MODEL
+from tripet.cli import main
+from tripet.validate import Candidate, Report, Thresholds, make_plan, validate
+from tripet.validate.output.tables import number
+
+DATA = Path(__file__).parent / "data"
+EMT = "ase.calculators.emt:EMT"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    crystal().write("in.xyz")
+
+
+def run(options):
+    return main(["validate", *options.split()])
+
+
+def written():
+    return Report.read("validation/report.json")
+
+
+def test_emt_passes_on_the_built_in_workloads(capsys):
+    assert run(f"--calculator {EMT} --reference {EMT}") == 0
+    report = written()
+    assert [report.status(check, EMT) for check in ("single-point", "gradient", "scan", "relax")] == ["pass"] * 4
+    assert "not measured" in report.findings("profile", EMT)["shares of a step"]["note"]
+    assert "No candidate failed" in capsys.readouterr().out
+    page = Path("validation/report.html").read_text()
+    assert page.count("<img") == 6
+    assert all(link.startswith(("#", "data:")) for link in re.findall(r'(?:src|href)="([^"]*)"', page))
+
+
+def test_a_failed_check_exits_with_1_and_thresholds_are_copied():
+    Path("mine.py").write_text("from validate.faults import flipped")
+    Path("limits.toml").write_text("gradient = 0.5")
+    assert run("--calculator mine:flipped --structure in.xyz --checks gradient --thresholds limits.toml") == 1
+    assert written().data["thresholds"]["gradient"]["value"] == 0.5
+    assert written().claims("mine:flipped")["forces"] == "fail"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("", "give --model"),
+        (f"--calculator {EMT} --precision tf32", "give --model"),
+        ("--model demo --precision fp8", "unknown precision"),
+        ("--model nothing.ckpt", "no model"),
+        ("--calculator nowhere:thing", "No module named"),
+        ("--calculator emt", "package.module:factory"),
+        ("--calculator builtins:dict", "not an ASE calculator"),
+        (f"--calculator {EMT} --checks nve,speed", "unknown check 'speed'"),
+        (f"--calculator {EMT} --structure missing.xyz", "missing.xyz"),
+        (f"--calculator {EMT} --structure cantor539", "cannot compute"),
+        (f"--calculator {EMT} --scan-atoms 99", "no atom 99"),
+        (f"--calculator {EMT} --scan-direction 0,0,0", "scan_direction"),
+        (f"--calculator {EMT} --gradient-components x", "such as 12z"),
+        (f"--calculator {EMT} --nve-ps nan", "nve_ps"),
+        (f"--calculator {EMT} --jobs 0", "jobs"),
+        (f"--calculator {EMT} --thresholds in.xyz", "not TOML"),
+        (f"--calculator {EMT} --thresholds unknown.toml", "unknown threshold 'force'"),
+        (f"--calculator {EMT} --thresholds nan.toml", "finite"),
+        (f"--calculator {EMT} --reference-set in.xyz", "not JSON"),
+        (f"--calculator {EMT} --reference-set hollow.json", "not a tripet-reference-set"),
+        (f"--calculator {EMT} --save-reference in.xyz", "never overwritten"),
+        ("--render future.json", "format version 99"),
+        ("--render hollow.json", "damaged report"),
+    ],
+)
+def test_bad_input_gives_one_line_and_writes_nothing(options, message, capsys):
+    Path("unknown.toml").write_text("force = 1")
+    Path("nan.toml").write_text("energy = nan")
+    for name, version in (("future", 99), ("hollow", 1)):
+        Path(f"{name}.json").write_text(json.dumps({"format": "tripet-validation-report", "version": version}))
+    assert run(options) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not Path("validation").exists()
+
+
+def test_help_does_not_wait_for_torch():
+    code = "import sys, tripet.cli.validate; sys.exit(bool({'torch', 'ase'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_reference_set_catches_a_later_change():
+    assert run(f"--calculator {EMT} --structure in.xyz --checks single-point --save-reference set.json -o first") == 0
+    assert run(f"--calculator {EMT} --calculator validate.faults:flipped --reference-set set.json") == 1
+    assert written().failed == ["validate.faults:flipped"]
+    assert written().status("single-point", EMT) == "pass"
+
+
+def test_a_reference_set_of_version_1_opens():
+    report = validate([SOUND], reference_set=DATA / "reference-set-v1.json")
+    assert report.status("single-point", "sound") == "pass"
+
+
+def test_a_report_of_version_1_renders():
+    assert main(["validate", "--render", str(DATA / "report-v1.json"), "-o", "out"]) == 0
+    checks = Report.read(DATA / "report-v1.json").data["checks"]
+    assert {path.stem for path in Path("out").glob("*.svg")} == set(checks)
+    assert "| single-point | pass | **fail** |" in Path("out/tables.md").read_text()
+
+
+def test_names_stay_text(capsys):
+    name = r"_<script>$\frac$[/bold]|水"
+    crystal().write("<b>&.xyz")
+    plan = make_plan(structures="<b>&.xyz", relax_max_steps=2)
+    validate([Candidate(name, SOUND.factory)], plan=plan, checks=["single-point", "relax"], directory="validation")
+    assert run("--render validation/report.json") == 0
+    assert name in capsys.readouterr().out
+    page = Path("validation/report.html").read_text()
+    assert "&lt;script&gt;" in page and "&lt;b&gt;&amp;.xyz" in page
+    assert "<script" not in page and "<b>" not in page
+    assert not any(b"<script" in base64.b64decode(image) for image in re.findall(r'base64,([^"]*)', page))
+    assert r"\_\<script\>\$\\frac\$\[/bold\]\|水" in Path("validation/tables.md").read_text()
+
+
+@pytest.mark.parametrize(("value", "text"), [(0, "0"), (1e-5, "1e-5"), (-1.667e-3, "-1.67e-3"), (1e10, "1e10")])
+def test_numbers(value, text):
+    assert number(value) == text
+
+
+def test_the_manual_lists_every_default_threshold():
+    manual = (Path(__file__).parents[2] / "docs" / "validation.md").read_text()
+    listed = {name: float(value) for name, value in re.findall(r"^\| `(\w+)` \| ([-\d.e]+) \|", manual, re.MULTILINE)}
+    assert listed == vars(Thresholds())
+
+
+def test_the_demo_model_fails_tf32_and_passes_tf32x3():
+    options = "--checks single-point,gradient --gradient-steps 3e-2,1e-2,1e-3 --gradient-components 0x"
+    assert run(f"--model demo --device cpu --precision tf32,tf32x3 --structure in.xyz {options}") == 1
+    assert written().failed == ["tf32"]
+    assert written().claims("tf32x3")["forces"] == "pass"
+
+
+def test_an_emulated_time_is_no_gain():
+    baseline, emulated = (Candidate.of_precision(name, "demo", device="cpu") for name in ("fp32", "tf32"))
+    plan = make_plan(structures=[crystal()], timed_steps=5, warm_up_steps=1, relax_max_steps=1)
+    report = validate([emulated], baseline, plan=plan, checks=["profile", "cost"])
+    cost, profile = report.findings("cost", "tf32"), report.findings("profile", "fp32")
+    assert cost["kernel gain"]["value"] is cost["whole-step gain"]["value"] is None
+    assert report.claims("tf32")["speed"] == "not tested"
+    shares = [finding["value"] for finding in profile.values() if finding["unit"] == "%"]
+    assert min(shares) > 0 and sum(shares) == pytest.approx(100)
+    bound = profile["bound on the gain from faster products"]["value"]
+    assert bound == pytest.approx(100 / (100 - profile["matrix products"]["value"]))
+
+
+def test_upet_agrees_with_float64():
+    upet = pytest.importorskip("upet.calculator")
+    theirs = Candidate("upet", lambda: upet.UPETCalculator(checkpoint_path=str(DEMO_MODEL), device="cpu"))
+    plan = make_plan(structures=[crystal()], gradient_steps=(3e-2, 1e-2, 1e-3))
+    exact = Candidate.of_precision("fp64", "demo", device="cpu")
+    report = validate([theirs], exact=exact, plan=plan, checks=["single-point", "gradient", "profile"])
+    assert report.claims("upet")["forces"] == report.claims("upet")["energies"] == "pass"
+    assert report.findings("profile", "upet")["matrix products"]["value"] > 0
