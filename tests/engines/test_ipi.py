@@ -70,7 +70,8 @@ def test_the_socket_client_in_the_manual():
     Path("input.xml").write_text(text.replace("</simulation>", "<total_steps>3</total_steps></simulation>"))
     with subprocess.Popen(["i-pi", "-S", "./", "input.xml"]) as server:
         try:
-            while not Path("pet").exists() and server.poll() is None:
+            deadline = time.monotonic() + 60
+            while not Path("pet").exists() and time.monotonic() < deadline:
                 time.sleep(0.1)
             subprocess.run(f"{reference.example('ipi-client').strip()} -S ./", shell=True, check=True, timeout=120)
             server.wait(60)
