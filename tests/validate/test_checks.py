@@ -176,6 +176,7 @@ def test_a_candidate_that_fails_has_no_time_to_the_answer():
 def costing(monkeypatch):
     """Makes candidates whose force calls take so many seconds, on a clock that nothing else moves."""
     clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(cost, "_contention", lambda: 1.0)
     for module in (cost, dynamics):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
 
@@ -198,6 +199,13 @@ def test_speed_is_the_ratio_of_step_times(costing, seconds, min_gain, status):
     assert report.findings("cost", "new")["whole-step gain"]["value"] == pytest.approx(1 / seconds)
     assert report.claims("new")["speed"] == status
     assert report.recommended is None
+
+
+def test_a_gain_that_a_busy_machine_could_explain_is_inconclusive(costing, monkeypatch):
+    monkeypatch.setattr(cost, "_contention", lambda: 3.0)
+    plan = make_plan(structures=[crystal()], relax_max_steps=1)
+    report = validate([costing("new", 0.5)], costing("old", 1), plan=plan, checks=["cost"])
+    assert report.claims("new")["speed"] == "inconclusive"
 
 
 def test_the_fastest_candidate_that_passes_everything_is_recommended(costing):

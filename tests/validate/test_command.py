@@ -169,3 +169,4 @@ def test_upet_agrees_with_float64():
     report = validate([theirs], exact=exact, plan=plan, checks=["single-point", "gradient", "profile"])
     assert report.claims("upet")["forces"] == report.claims("upet")["energies"] == "pass"
     assert report.findings("profile", "upet")["matrix products"]["value"] > 0
+    assert report.findings("profile", "upet")["graph building"]["value"] is None

@@ -3,7 +3,6 @@
 import pickle
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, as_completed
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
@@ -86,7 +85,7 @@ def measure_all(
 
     if jobs > 1:
         _require_picklable(subjects)
-    with workers(min(jobs, len(subjects))) if jobs > 1 else nullcontext([]) as pool:
+    with workers(min(jobs, len(subjects)) if jobs > 1 else 0) as pool:
         trials = bench.each(partial(_try_out, plan), pool)
         descriptions = {name: trial["description"] for name, trial in trials.items()}
         folder = claim_folder(descriptions)

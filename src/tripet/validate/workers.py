@@ -18,7 +18,7 @@ def workers(jobs: int) -> Iterator[list[ProcessPoolExecutor]]:
     # CUDA does not survive a fork.
     context = multiprocessing.get_context("spawn")
     lifeline, held_end = context.Pipe(duplex=False)
-    threads = max(1, torch.get_num_threads() // jobs)
+    threads = max(1, torch.get_num_threads() // max(1, jobs))
     pool = [ProcessPoolExecutor(1, context, _start_worker, (lifeline, threads)) for _ in range(jobs)]
     try:
         yield pool

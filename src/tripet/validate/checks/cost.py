@@ -17,6 +17,7 @@ CLAIMS = (Claim.SPEED,)
 
 WHOLE_STEP_GAIN = "whole-step gain"
 _BLOCKS = 5
+_SPIN_SECONDS = 0.02
 _NO_CLEAR_GAIN = 1.05
 _EMULATED = "emulated times show no real gain"
 
@@ -27,7 +28,8 @@ def method(plan: Plan) -> str:
         f"One calculator at a time, by the wall clock, after {settings.warm_up_steps} warm-up steps that take in "
         f"any compilation. A step is the mean of about {settings.timed_steps} steps of ASE's velocity Verlet, in "
         f"{_BLOCKS} blocks: integrator, copies to and from the device, neighbour lists and forces. A gain counts "
-        "only if it holds between any two blocks. The first replicate's relaxation is timed whole, from its first "
+        "only if it holds between any two blocks, allowing for time lost to other programs. "
+        "The first replicate's relaxation is timed whole, from its first "
         "force call. Loading the model is never timed. Kernel gain is the ratio of the profiled matrix products."
     )
 
@@ -36,12 +38,26 @@ def measure(evaluator: Evaluator, plan: Plan, progress: Progress) -> Data:
     settings = plan.settings
     dynamics = Dynamics(evaluator, plan.atoms("nve"), settings)
     dynamics.advance(settings.warm_up_steps)
-    blocks = [dynamics.advance(max(1, settings.timed_steps // _BLOCKS)) for _ in range(_BLOCKS)]
+    timed = [(dynamics.advance(max(1, settings.timed_steps // _BLOCKS)), _contention()) for _ in range(_BLOCKS)]
+    blocks, contention = np.transpose(timed)
     Dynamics(evaluator, plan.atoms("relax"), settings).advance(settings.warm_up_steps)
     started = time.perf_counter()
     converged = minimise(evaluator.attach(plan.atoms("relax")), settings)["converged"]
     relax_seconds = time.perf_counter() - started if converged else None
-    return {"blocks": blocks, "step_seconds": float(np.mean(blocks)), "relax_seconds": relax_seconds}
+    return {
+        "step_seconds": blocks.mean(),
+        "blocks": blocks,
+        "fastest": blocks.min() / contention.mean(),
+        "relax_seconds": relax_seconds,
+    }
+
+
+def _contention() -> float:
+    """How many times slower other programs make this one. They come and go between one timing and the next."""
+    wall, cpu = time.perf_counter(), time.thread_time()
+    while (spent := time.thread_time() - cpu) < _SPIN_SECONDS:
+        pass
+    return max(1.0, (time.perf_counter() - wall) / spent)
 
 
 def judge(evidence: Evidence) -> Outcome:
@@ -77,14 +93,14 @@ def _whole_step_gain(evidence: Evidence) -> Finding:
     if evidence.emulated or not theirs:
         note = _EMULATED if evidence.emulated else "there is no baseline"
         return Finding(WHOLE_STEP_GAIN, None, status=Status.NOT_TESTED, claim=Claim.SPEED, note=note)
-    least, most = min(theirs["blocks"]) / max(ours["blocks"]), max(theirs["blocks"]) / min(ours["blocks"])
+    least, most = theirs["fastest"] / max(ours["blocks"]), max(theirs["blocks"]) / ours["fastest"]
     if most < required:
         status = Status.FAIL
     elif least >= max(required, _NO_CLEAR_GAIN):
         status = Status.PASS
     else:
         status = Status.SLOWER if most < 1 / _NO_CLEAR_GAIN else Status.INCONCLUSIVE
-    gain, note = theirs["step_seconds"] / ours["step_seconds"], f"{least:.2f} to {most:.2f} between blocks"
+    gain, note = theirs["step_seconds"] / ours["step_seconds"], f"between {least:.2f} and {most:.2f}"
     return Finding(WHOLE_STEP_GAIN, gain, "×", status, Claim.SPEED, required or None, note=note)
 
 

@@ -19,12 +19,13 @@ from tripet.validate.progress import Progress
 CLAIMS = (Claim.SPEED,)
 
 PRODUCTS, OVERHEAD = "matrix products", "launch and host overhead"
-_PARTS = (PRODUCTS, "attention", "graph building", "other kernels")
+_GRAPH = "graph building"
+_PARTS = (PRODUCTS, "attention", _GRAPH, "other kernels")
 # The first match counts: some attention kernels are built with CUTLASS too.
 _PATTERNS = {
     "attention": r"attention|softmax|fmha|flash|^aten::bmm$",
     PRODUCTS: r"^(hopper|portable)_product|^aten::(add)?mm$|gemm|gemv|nvjet|cutlass",
-    "graph building": r"^(tripet\.graph|find_radii|(count|fill|sum)_edges|find_reverse|sum_near_pairs|_scan|_bin_keys)",
+    _GRAPH: r"^(tripet\.graph|find_radii|(count|fill|sum)_edges|find_reverse|sum_near_pairs|_scan|_bin_keys)",
 }
 
 
@@ -98,7 +99,9 @@ def judge(evidence: Evidence) -> Outcome:
         step = 1000 * evidence.own["cost"]["step_seconds"]
     parts = busy | {OVERHEAD: max(0.0, step - sum(busy.values()))}
     step = sum(parts.values())
-    findings = [Finding(part, 100 * time / step, "%") for part, time in parts.items()]
+    findings = [Finding(part, 100 * time / step, "%") for part, time in parts.items() if time or part != _GRAPH]
+    if not parts[_GRAPH]:
+        findings.append(Finding(_GRAPH, None, status=Status.NOT_TESTED, note="not labelled, so it is in other parts"))
     bound = step / (step - parts[PRODUCTS]) if parts[PRODUCTS] < step else None
     findings.append(Finding("bound on the gain from faster products", bound, "×", note="emulated" * evidence.emulated))
     return Outcome(findings, {"step_ms": step, "parts_ms": parts})
