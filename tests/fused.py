@@ -3,18 +3,17 @@
 import torch
 
 import tripet
-from tripet.checkpoint.contents import Checkpoint
-from tripet.checkpoint.reader import read_checkpoint
+from tripet.engine.potential import Options, open_checkpoint
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
-class FusedPotential(tripet.Potential):
-    def __init__(self, model, precision="fp16x3"):
-        super().__init__(model if isinstance(model, Checkpoint) else read_checkpoint(model), None, DEVICE, precision)
-
-    def _make_step(self, target, precision):
+class _FusedPotential(tripet.Potential):
+    def _step_class(self, arithmetic):
         from tripet.engine.fused_step import FusedStep
-        from tripet.kernels.launch import Card
 
-        return FusedStep(self.checkpoint, target, precision, Card.of(DEVICE))
+        return FusedStep
+
+
+def load_fused(model, precision="fp16x3", **options):
+    return _FusedPotential(open_checkpoint(model), Options(precision=precision, **options))

@@ -6,12 +6,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tripet.engine.potential import Potential, load
     from tripet.engine.results import Result
+    from tripet.nn.functional import matmul
 
 __version__ = "0.1.0"
-__all__ = ["Potential", "Result", "load"]
+__all__ = ["Potential", "Result", "load", "matmul"]
 
 # Imported on first use, so that `tripet --help` does not wait for torch.
-_HOMES = {"Potential": "engine.potential", "load": "engine.potential", "Result": "engine.results"}
+_HOMES = {
+    "Potential": "engine.potential",
+    "load": "engine.potential",
+    "Result": "engine.results",
+    "matmul": "nn.functional",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,8 +1,11 @@
-"""The ASE calculator."""
+"""The ASE calculator. It takes the arguments of upet's `UPETCalculator`."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -10,61 +13,159 @@ from ase import Atoms
 from ase.calculators.calculator import Calculator, PropertyNotImplementedError, all_changes
 
 from tripet.checkpoint.hub import DEFAULT_MODEL
-from tripet.engine.potential import Model, load
+from tripet.engine.heads import Llpr
+from tripet.engine.potential import Model, Options, Potential, open_checkpoint
+from tripet.engine.rotations import RotationalAverage
 from tripet.errors import InputError, StructureError
 from tripet.graph.batch import charge_and_spin
+
+_VOIGT_PLACES = np.array([[0, 5, 4], [5, 1, 3], [4, 3, 2]])
+
+
+class UncertaintyWarning(UserWarning):
+    """Some atoms are far from what the model was trained on. `atoms` holds their indices."""
+
+    def __init__(self, message: str, atoms: np.ndarray | None = None) -> None:
+        super().__init__(message)
+        self.atoms = atoms
 
 
 class PETCalculator(Calculator):
     """A PET model as an ASE calculator. One call gives energy, forces and stress.
 
-    `model` is a published name, a checkpoint's path, or "demo"; `checkpoint_path` takes its place if given.
-    The other arguments are those of `tripet.load`.
+    `model` is a published name, a checkpoint's path, "demo" or a loaded potential; `checkpoint_path` overrides it.
+    `options` are those of `tripet.load`. docs/python.md describes every argument.
     """
 
     implemented_properties = ("energy", "free_energy", "energies", "forces", "stress")
 
     def __init__(
         self,
-        model: Model | None = None,
+        model: Model | Potential | None = None,
         version: str | None = "latest",
-        *,
+        dtype: str | torch.dtype | None = None,
         checkpoint_path: str | os.PathLike[str] | None = None,
         variants: Mapping[str, str | None] | None = None,
+        rotational_average_order: int | None = None,
+        rotational_average_batch_size: int | None = None,
+        *,
         device: str | torch.device | None = None,
         precision: str = "auto",
+        non_conservative: bool | Literal["forces", "stress"] = False,
+        uncertainty_threshold: float | None = 0.1,
+        check_consistency: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__()
-        source = next(source for source in (checkpoint_path, model, DEFAULT_MODEL) if source is not None)
-        self.potential = load(source, version=version, variants=variants, device=device, precision=precision)
+        if uncertainty_threshold is not None and not uncertainty_threshold > 0:
+            raise InputError(f"uncertainty_threshold must be positive, or None, not {uncertainty_threshold}")
+        self.uncertainty_threshold, self._average = uncertainty_threshold, None
+        if rotational_average_order is not None:
+            self._average = RotationalAverage(rotational_average_order, rotational_average_batch_size)
+        options |= {"variants": variants, "device": device, "non_conservative": non_conservative}
+        settings = Options(precision=_precision_for(dtype, precision), **options)
+        source = Path(checkpoint_path) if checkpoint_path is not None else DEFAULT_MODEL if model is None else model
+        if isinstance(source, Potential):
+            if settings != Options():
+                raise InputError("a loaded potential keeps its own options; pass them to tripet.load")
+            self.potential = source
+        else:
+            settings.check_device()
+            checkpoint = open_checkpoint(source, version)
+            has_llpr = Llpr(checkpoint, checkpoint.select_targets(variants or {})["energy"]).exists
+            uncertainty = settings.uncertainty or (has_llpr and uncertainty_threshold is not None)
+            self.potential = Potential(checkpoint, replace(settings, uncertainty=uncertainty))
 
     def check_state(self, atoms: Atoms, tol: float = 0.0) -> list[str]:
         """What changed since the last call, compared exactly: several times quicker than ASE's own check."""
         if self.atoms is None:
             return list(all_changes)
         old, new = _inputs(self.atoms), _inputs(atoms)
-        return [name for name in new if not np.array_equal(old[name], new[name])]
+        return [name for name in new if old[name] != new[name]]
 
     def calculate(
         self, atoms: Atoms | None = None, properties: Sequence[str] = (), system_changes: Sequence[str] = ()
     ) -> None:
-        self.results = {}
-        super().calculate(atoms)
-        if self.atoms is None:
-            raise InputError("there are no atoms to calculate: pass some, or attach the calculator to them")
+        self.results: dict[str, Any] = {}
+        atoms = self.atoms = self._given(atoms).copy()
         try:
-            (result,) = self.potential.evaluate([self.atoms])
+            values = self._evaluate(atoms)
         except StructureError as error:
             raise StructureError(error.reason) from None
-        energy = result.energy
-        self.results = {"energy": energy, "free_energy": energy, "energies": result.energies, "forces": result.forces}
-        if result.stress is not None:
-            self.results["stress"] = result.stress
-        elif "stress" in properties:
+        if self.supports_uncertainty:
+            self._warn_if_uncertain(values["uncertainties"])
+        self.results = {name: value for name, value in values.items() if value is not None and "uncertain" not in name}
+        self.results["free_energy"] = values["energy"]
+        if "stress" in properties and "stress" not in self.results:
             raise PropertyNotImplementedError("stress is undefined, because the cell has no volume")
 
+    @property
+    def supports_uncertainty(self) -> bool:
+        """Whether each call checks the atoms' uncertainties: the model has them, and a threshold is set."""
+        return self.potential.options.uncertainty and self.uncertainty_threshold is not None
 
-def _inputs(atoms: Atoms) -> dict[str, Any]:
+    def get_energy_uncertainty(self, atoms: Atoms | None = None, per_atom: bool = False) -> np.ndarray:
+        return self.potential.ensembles.energy_uncertainty(self._given(atoms), per_atom)
+
+    def get_energy_ensemble(self, atoms: Atoms | None = None, per_atom: bool = False) -> np.ndarray:
+        return self.potential.ensembles.energies(self._given(atoms), per_atom)
+
+    def get_forces_uncertainty(self, atoms: Atoms | None = None, non_conservative: bool | None = None) -> np.ndarray:
+        return self.get_forces_ensemble(atoms, non_conservative).std(axis=-1)
+
+    def get_forces_ensemble(self, atoms: Atoms | None = None, non_conservative: bool | None = None) -> np.ndarray:
+        """(atoms, 3, members). The direct head's members are centred on this calculator's own forces."""
+        atoms, is_direct = self._given(atoms), self._is_direct("forces")
+        members = self.potential.ensembles.forces(atoms, direct=is_direct or bool(non_conservative))
+        if non_conservative and not is_direct:
+            members += (self.get_forces(atoms) - members.mean(axis=-1))[:, :, None]
+        return members
+
+    def get_stress_uncertainty(
+        self, atoms: Atoms | None = None, voigt: bool = True, non_conservative: bool | None = None
+    ) -> np.ndarray:
+        return self.get_stress_ensemble(atoms, voigt, non_conservative).std(axis=-1)
+
+    def get_stress_ensemble(
+        self, atoms: Atoms | None = None, voigt: bool = True, non_conservative: bool | None = None
+    ) -> np.ndarray:
+        """(6, members), or (3, 3, members)."""
+        members = self.potential.ensembles.stress(
+            self._given(atoms), self._is_direct("stress") or bool(non_conservative)
+        )
+        return members if voigt else members[_VOIGT_PLACES]
+
+    def _evaluate(self, atoms: Atoms) -> dict[str, Any]:
+        return self._average(self.potential, atoms) if self._average else vars(self.potential.evaluate([atoms])[0])
+
+    def _warn_if_uncertain(self, uncertainties: np.ndarray) -> None:
+        threshold = self.uncertainty_threshold
+        if (unsure := np.flatnonzero(uncertainties > threshold)).size:
+            # One text for all steps, so that Python shows it once; the atoms come with the warning.
+            message = f"some atoms have an energy uncertainty above the threshold of {threshold} eV"
+            warnings.warn(UncertaintyWarning(message, unsure), stacklevel=3)
+
+    def _is_direct(self, head: str) -> bool:
+        return self.potential.options.non_conservative in (True, head)
+
+    def _given(self, atoms: Atoms | None) -> Atoms:
+        if atoms is None and self.atoms is None:
+            raise InputError("there are no atoms to calculate: pass some, or attach the calculator to them")
+        return self.atoms if atoms is None else atoms
+
+
+def _precision_for(dtype: str | torch.dtype | None, precision: str) -> str:
+    name = str(dtype).removeprefix("torch.")
+    if name not in ("None", "float32", "float64"):
+        raise InputError(f"dtype is float32 or float64, not {dtype}")
+    if name == "float64" and precision == "auto":
+        return "fp64"
+    if dtype is not None and (name == "float64") != (precision == "fp64"):
+        raise InputError(f"dtype {name} and precision {precision} disagree")
+    return precision
+
+
+def _inputs(atoms: Atoms) -> dict[str, bytes]:
     charge, spin = charge_and_spin(atoms)
     geometry = {"positions": atoms.positions, "numbers": atoms.numbers, "cell": atoms.cell.array, "pbc": atoms.pbc}
-    return geometry | {"charge": charge, "spin": spin}
+    return {name: np.asarray(value).tobytes() for name, value in (geometry | {"charge": charge, "spin": spin}).items()}

@@ -1,5 +1,8 @@
 """The errors that tripet raises on purpose. Each message is one line that names the cause."""
 
+BAD_INPUT = 2
+"""The exit code of a command that was given something it cannot use."""
+
 
 class InputError(ValueError):
     """Something the user supplied cannot be used: a structure, a model, an option."""
@@ -7,6 +10,10 @@ class InputError(ValueError):
 
 class ModelError(InputError):
     """A model cannot be found, read or run."""
+
+
+class MissingOutputError(ModelError, NotImplementedError):
+    """The model has no such head, uncertainty or ensemble."""
 
 
 class StructureError(InputError):

@@ -21,7 +21,7 @@ COMMANDS = {"eval": "eval many.xyz", "relax": "relax many.xyz --fmax 1.5", "md":
 @pytest.fixture
 def inputs(crystal, monkeypatch):
     """With batches so small that a few structures take several rounds."""
-    monkeypatch.setattr("tripet.runs.batches._SHARE_ATOMS", {"cpu": 12})
+    monkeypatch.setattr("tripet.Potential.batch_atoms", 12)
     ase.io.write("many.xyz", [structure("molecule"), structure("dimer"), crystal, structure("dimer"), crystal])
 
 
@@ -119,8 +119,8 @@ def test_twenty_kills_leave_no_trace(spawn, wait_for, crystal, ensemble, device)
 def test_a_full_disk_leaves_whole_frames_and_can_be_resumed(spawn, inputs, command):
     def run(name, limit=-1):
         prelude = f"""
-import resource, tripet.runs.batches
-tripet.runs.batches._SHARE_ATOMS["cpu"] = 12
+import resource, tripet
+tripet.Potential.batch_atoms = 12
 resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, -1))
 sys.stderr = open("errors", "w", buffering=1)
 """

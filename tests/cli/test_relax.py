@@ -33,7 +33,7 @@ def test_a_batch_takes_the_path_of_fire2_on_each_structure(cli, mixture, calcula
 
 
 def test_batches_are_refilled_as_structures_converge(cli, monkeypatch):
-    monkeypatch.setattr("tripet.runs.batches._SHARE_ATOMS", {"cpu": 12})
+    monkeypatch.setattr("tripet.Potential.batch_atoms", 12)
     ase.io.write("in.xyz", [structure("molecule"), *[structure("isolated_atom")] * 6])
     batches, evaluate = [], Potential.evaluate
 

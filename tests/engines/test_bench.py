@@ -1,4 +1,4 @@
-import sys
+import json
 from importlib.util import find_spec
 
 import numpy as np
@@ -6,7 +6,8 @@ import pytest
 from oracle import checkpoint_path, structure
 
 import tripet
-from tripet.bench.adapters import main, measure_adapters
+from tripet.bench.adapters import measure_adapters
+from tripet.cli import main
 
 PACKAGES = {"alchemi": "nvalchemi", "torchsim": "torch_sim", "ipi": "ipi", "lammps": "lammps"}
 HOSTS = ["engine", "ase", *(name for name, package in PACKAGES.items() if find_spec(package))]
@@ -34,9 +35,9 @@ def test_every_host_evaluates_new_positions_of_the_same_structure(name, monkeypa
         np.testing.assert_allclose(each.get_all_distances(mic=True), atoms.get_all_distances(mic=True), atol=0.01)
 
 
-def test_command(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["adapters", "co_pt111", "--model", str(MODEL), "--calls", "1"])
-    main()
-    title, *rows = capsys.readouterr().out.splitlines()[-len(HOSTS) - 1 :]
-    assert title.startswith("38 atoms")
-    assert [row.split()[0] for row in rows] == HOSTS
+def test_command(tmp_path):
+    output = tmp_path / "out.json"
+    assert main(["bench", "--adapters", "--model", str(MODEL), "--structure", "co_pt111", "-o", str(output)]) == 0
+    assert [(row["contender"], row["atoms"]) for row in json.loads(output.read_text())["rows"]] == [
+        (name, 38) for name in HOSTS
+    ]

@@ -1,21 +1,17 @@
-"""What each adapter adds to a force call. Also runs as `python -m tripet.bench.adapters`, in a host's environment."""
+"""What each adapter adds to a force call."""
 
-import argparse
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib.util import find_spec
 
-import ase.io
 import numpy as np
 import torch
 from ase import Atoms
 
 from tripet.ase import PETCalculator
-from tripet.builtin import STRUCTURES
-from tripet.cli.model_options import add_model_options, add_precision_option, model_settings
-from tripet.engine.potential import Potential, load
+from tripet.engine.potential import Potential
 from tripet.errors import InputError
 
 Host = tuple[Callable[[np.ndarray], object], Callable[[], object]]
@@ -74,9 +70,7 @@ def _engine(potential: Potential, atoms: Atoms) -> Iterator[Host]:
 
 @contextmanager
 def _ase(potential: Potential, atoms: Atoms) -> Iterator[Host]:
-    # The calculator loads a potential of its own, which stays off the GPU and gives way to the one under test.
-    atoms.calc = PETCalculator(potential.checkpoint, device="cpu", uncertainty_threshold=None)
-    atoms.calc.potential = potential
+    atoms.calc = PETCalculator(potential)
     yield atoms.set_positions, atoms.get_forces
 
 
@@ -145,25 +139,3 @@ _HOSTS = {
     "ipi": ("ipi", _ipi),
     "lammps": ("lammps", _lammps),
 }
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m tripet.bench.adapters", description=measure_adapters.__doc__)
-    parser.add_argument("structure", nargs="?", default="water192", help=f"a file, or one of {', '.join(STRUCTURES)}")
-    parser.add_argument("--repeat", type=int, nargs="+", default=[1], help="tile the cell N×N×N, for each N")
-    parser.add_argument("--calls", type=int, default=50, help="timed calls of each adapter (default: %(default)s)")
-    add_model_options(parser, default_model="demo")
-    add_precision_option(parser)
-    arguments = parser.parse_args()
-    potential = load(**model_settings(arguments), precision=arguments.precision)
-    cell = ase.io.read(STRUCTURES.get(arguments.structure, arguments.structure))
-    for repeat in arguments.repeat:
-        atoms = cell.repeat(repeat)
-        times = measure_adapters(potential, atoms, arguments.calls)
-        print(f"{len(atoms):,} atoms on {potential.device} at {potential.precision}")
-        for name, milliseconds in times.items():
-            print(f"  {name:<9}{milliseconds:10.3f} ms {milliseconds / times['engine'] - 1:+8.1%}")
-
-
-if __name__ == "__main__":
-    main()

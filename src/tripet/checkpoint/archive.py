@@ -61,11 +61,13 @@ def read_tensor_map(buffer: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
 def _load(path: Path, lazily: bool) -> Any:
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
-    _check_size(sum(member.file_size for member in members))
+        _check_size(sum(member.file_size for member in members))
+        if archive.testzip():  # torch does not look at the checksums, and a flipped bit would be a wrong force.
+            raise zipfile.BadZipFile
     if any(member.filename.endswith("/constants.pkl") for member in members):
         raise ModelError("an exported TorchScript model; tripet needs the .ckpt checkpoint that it was exported from")
     foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    # Mapping the file leaves a training checkpoint's optimiser states unread. Only stored members can be mapped.
+    # Mapping the file keeps a training checkpoint's optimiser states out of memory. Only stored members can be mapped.
     mapped = lazily and all(member.compress_type == zipfile.ZIP_STORED for member in members)
     with torch.serialization.safe_globals([(Inert, name) for name in foreign]):
         return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -13,6 +13,13 @@ from tripet.errors import ModelError
 
 GRID_FIRST_PROBE = 0.5
 GRID_PROBES_PER_WIDTH = 4
+
+HEADS = {
+    "energy": ("energy",),
+    "forces": ("non_conservative_force", "non_conservative_forces"),
+    "stress": ("non_conservative_stress",),
+}
+"""The heads that tripet runs, and the names that their targets go by."""
 
 _CHOICES = {
     "adaptive_cutoff_method": ("solver", "grid"),
@@ -73,16 +80,21 @@ class Hypers:
         return math.ceil((self.cutoff - GRID_FIRST_PROBE) / (self.cutoff_width_adaptive / GRID_PROBES_PER_WIDTH))
 
     @property
+    def typical_edges(self) -> int:
+        """Edges per atom in condensed matter, for sizing before any are counted."""
+        return int(1.5 * (self.num_neighbors_adaptive or 30))
+
+    @property
     def readouts(self) -> int:
         return self.num_gnn_layers if self.featurizer_type == "residual" else 1
 
 
 @dataclass(frozen=True)
-class EnergyTarget:
-    """An atom's energy is scale * network + composition[element row]."""
+class Target:
+    """An atom's value is scales[element row] * network, and for an energy, plus composition[element row]."""
 
-    scale: float
-    composition: Tensor
+    scales: Tensor
+    composition: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -93,9 +105,11 @@ class Checkpoint:
     hypers: Hypers
     elements: tuple[int, ...]
     weights: dict[str, Tensor] = field(repr=False)
-    energies: dict[str, EnergyTarget] = field(repr=False)
+    targets: dict[str, Target] = field(repr=False)
     rms_epsilon: float
     covalent_radii: Tensor | None = field(default=None, repr=False)
+    llpr: dict[str, Tensor] = field(default_factory=dict, repr=False)
+    """The LLPR wrapper's own tensors, if there is one."""
 
     @cached_property
     def fingerprint(self) -> str:
@@ -104,15 +118,27 @@ class Checkpoint:
         for name, weight in sorted(self.weights.items()):
             # Index buffers hold uninitialised memory.
             if weight.is_floating_point() or name.endswith(("_composition_buffer", "_scaler_buffer")):
-                digest.update(weight.detach().contiguous().flatten().view(torch.uint8).numpy())
+                digest.update(weight.detach().contiguous().flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
-    def energy_target(self, variant: str | None) -> str:
-        """The name of the energy head for a variant such as "pbe0"."""
-        target = "energy" if variant is None else f"energy/{variant}"
-        if target not in self.energies:
-            raise ModelError(f"{self.name} has no target {target!r}; its energies are: {', '.join(self.energies)}")
-        return target
+    def select_targets(self, variants: Mapping[str, str | None]) -> dict[str, str]:
+        """The target for each head that the model has. Direct heads follow the energy's variant unless named."""
+        allowed = {*(name for names in HEADS.values() for name in names), "energy_uncertainty"}
+        if unknown := sorted(set(variants) - allowed):
+            raise ModelError(f"variants has the key {unknown[0]!r}; the keys are {', '.join(sorted(allowed))}")
+        energy = variants.get("energy")
+        if variants.get("energy_uncertainty", energy) != energy:
+            raise ModelError("the energy's uncertainty must be of the same variant as the energy")
+        chosen = {}
+        for head, names in HEADS.items():
+            named = [variants[name] for name in names if name in variants]
+            variant = named[0] if named else energy
+            options = [name if variant is None else f"{name}/{variant}" for name in names]
+            if found := [option for option in options if option in self.targets]:
+                chosen[head] = found[0]
+            elif head == "energy" or named:
+                raise ModelError(f"{self.name} has no target {options[0]!r}; it has {', '.join(self.targets)}")
+        return chosen
 
 
 Shapes = Iterator[tuple[str, tuple[int, ...]]]

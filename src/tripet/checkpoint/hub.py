@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from packaging.version import Version
@@ -16,8 +17,8 @@ DEFAULT_MODEL = "pet-mad-s"
 _NAME = re.compile(r"(?P<model>pet-[a-z0-9]+-[a-z]+)(-v(?P<version>\d+\.\d+\.\d+))?")
 
 
-def locate(model: str | os.PathLike[str], version: str | None = None) -> Path:
-    """The checkpoint's path. The cache comes first: the hub is asked only for what is not there."""
+def locate(model: str | os.PathLike[str], version: str | None = None, refresh: bool = False) -> Path:
+    """The checkpoint's path. The cache comes first: the hub is asked only for what is not there, or to `refresh`."""
     text = os.fspath(model)
     version = None if version in (None, "latest") else str(version).removeprefix("v")
     if model == "demo":
@@ -25,7 +26,7 @@ def locate(model: str | os.PathLike[str], version: str | None = None) -> Path:
     elif isinstance(model, str) and not Path(text).is_file() and (name := _NAME.fullmatch(text.lower())):
         if version and name["version"] not in (None, version):
             raise ModelError(f"model {text!r} and version {version!r} disagree")
-        return _published(name["model"], name["version"] or version)
+        return _published(name["model"], name["version"] or version, refresh)
     else:
         path = Path(text).expanduser()
     if not path.is_file():
@@ -49,25 +50,30 @@ def published_models() -> dict[tuple[str, str], str]:
     """The checkpoints on the hub, by (model, version)."""
     from huggingface_hub import list_repo_files
 
-    return _releases(file for file in list_repo_files(REPOSITORY) if file.startswith("models/"))
+    with _asking_the_hub("the list of published models could not be fetched"):
+        return _releases(file for file in list_repo_files(REPOSITORY) if file.startswith("models/"))
 
 
-def _published(model: str, version: str | None) -> Path:
+@contextmanager
+def _asking_the_hub(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # huggingface_hub passes on the errors of whichever HTTP client it uses.
+        raise ModelError(f"{failure} ({type(error.__cause__ or error).__name__})") from error
+
+
+def _published(model: str, version: str | None, refresh: bool) -> Path:
     from huggingface_hub import hf_hub_download
 
-    cached = cached_models()
+    cached = {} if refresh else cached_models()
     if release := _newest(cached, model, version):
         return cached[release]
     wanted = model if version is None else f"{model} version {version}"
-    try:
+    advice = f"fetch it from https://huggingface.co/{REPOSITORY}/tree/main/models and give the file's path as the model"
+    with _asking_the_hub(f"{wanted} could not be downloaded; {advice}"):
         published = published_models()
         if release := _newest(published, model, version):
             return Path(hf_hub_download(REPOSITORY, published[release]))
-    except Exception as error:  # huggingface_hub passes on the errors of whichever HTTP client it uses.
-        raise ModelError(
-            f"{wanted} is not cached and could not be downloaded ({type(error).__name__}); fetch it from "
-            f"https://huggingface.co/{REPOSITORY}/tree/main/models and give the file's path as the model"
-        ) from error
     known = [f"{name}-v{number}" for name, number in published if name == model] or {name for name, _ in published}
     raise ModelError(f"{wanted} is not published; there are: {', '.join(sorted(known))}")
 

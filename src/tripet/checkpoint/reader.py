@@ -1,5 +1,8 @@
 """Read a metatrain checkpoint file."""
 
+import re
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -7,11 +10,14 @@ import torch
 from torch import Tensor
 
 from tripet.checkpoint.archive import read_archive, read_tensor_map
-from tripet.checkpoint.contents import Checkpoint, EnergyTarget, weight_shapes
+from tripet.checkpoint.contents import HEADS, Checkpoint, Target, weight_shapes
 from tripet.checkpoint.upgrade import upgrade
 from tripet.errors import ModelError
 
 NEWEST_VERSIONS = {"pet": 16, "llpr": 4}
+
+_DIRECT_UNIT = re.compile(r"(eV\s*/\s*(A|Å|angstrom)(\^3)?)?", re.IGNORECASE)
+"""A direct head in other units is left out, so asking for it is an error."""
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -33,25 +39,30 @@ def _interpret(file: Any, name: str) -> Checkpoint:
             f"{NEWEST_VERSIONS[architecture]}; a newer tripet is needed"
         )
     if architecture == "llpr":
-        return _interpret(file["wrapped_model_checkpoint"], name)
+        state = file.get("best_model_state_dict") or file.get("model_state_dict") or file["state_dict"]
+        own = {key: value for key, value in state.items() if isinstance(value, Tensor) and not key.startswith("model.")}
+        return replace(_interpret(file["wrapped_model_checkpoint"], name), llpr=own)
 
     dataset = file["model_data"]["dataset_info"].state
     _require_unit("length", dataset["length_unit"], "angstrom", "a")
     elements = tuple(sorted(int(number) for number in dataset["_atomic_types"]))
     hypers, weights = upgrade(file, version, len(elements))
-    energies = {}
+    targets = {}
     for index, (target, info) in enumerate(dataset["targets"].items()):
-        if target.split("/")[0] == "energy":
+        quantity, scales = target.split("/")[0], partial(_scales, weights, target, index, len(elements))
+        if quantity == "energy":
             _require_unit("energy", info.state["unit"], "eV")
-            energies[target] = _energy_target(weights, target, index, elements)
+            targets[target] = Target(scales(), _composition(weights, target, elements))
             for weight, shape in weight_shapes(hypers, len(elements), target):
                 _check_weight(weight, weights[weight], shape)
+        elif quantity in (*HEADS["forces"], *HEADS["stress"]) and _DIRECT_UNIT.fullmatch(info.state["unit"] or ""):
+            targets[target] = Target(scales())
     return Checkpoint(
         name=name,
         hypers=hypers,
         elements=elements,
         weights=weights,
-        energies=energies,
+        targets=targets,
         rms_epsilon=torch.finfo(weights["edge_embedder.weight"].dtype).eps,
         covalent_radii=weights["additive_models.1.covalent_radii"].double() if hypers.zbl else None,
     )
@@ -69,11 +80,14 @@ def _check_weight(name: str, weight: Tensor, shape: tuple[int, ...]) -> None:
         raise ModelError(f"weight {name} is not finite")
 
 
-def _energy_target(weights: dict[str, Tensor], target: str, index: int, elements: tuple[int, ...]) -> EnergyTarget:
+def _scales(weights: dict[str, Tensor], target: str, index: int, elements: int) -> Tensor:
     if "scaler.scales" in weights:
-        scale = weights["scaler.scales"][index].item()
-    else:
-        scale = read_tensor_map(weights[f"scaler.{target}_scaler_buffer"])[1].item()
+        return weights["scaler.scales"][index].double().repeat(elements)
+    rows, values = read_tensor_map(weights[f"scaler.{target}_scaler_buffer"])
+    return torch.from_numpy(values[rows.argsort(), 0]).expand(elements).clone()
+
+
+def _composition(weights: dict[str, Tensor], target: str, elements: tuple[int, ...]) -> Tensor:
     numbers, values = read_tensor_map(weights[f"additive_models.0.{target}_composition_buffer"])
     by_number = dict(zip(numbers.tolist(), values[:, 0].tolist(), strict=True))
-    return EnergyTarget(scale, torch.tensor([by_number[number] for number in elements], dtype=torch.float64))
+    return torch.tensor([by_number[number] for number in elements], dtype=torch.float64)

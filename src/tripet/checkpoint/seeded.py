@@ -2,7 +2,7 @@
 
 import torch
 
-from tripet.checkpoint.contents import Checkpoint, EnergyTarget, Hypers, weight_shapes
+from tripet.checkpoint.contents import Checkpoint, Hypers, Target, weight_shapes
 from tripet.checkpoint.upgrade import ELEMENT_TABLE
 
 
@@ -41,11 +41,12 @@ def seeded_checkpoint(hypers: Hypers, seed: int = 0, elements: tuple[int, ...] =
         else:
             bound = weights[name.replace(".bias", ".weight")].shape[1] ** -0.5
             weight.uniform_(-bound, bound, generator=generator)
+    scales = torch.ones(len(elements), dtype=torch.float64)
     return Checkpoint(
         name=f"seeded-{hypers.d_pet}",
         hypers=hypers,
         elements=elements,
         weights=weights,
-        energies={"energy": EnergyTarget(1.0, torch.zeros(len(elements), dtype=torch.float64))},
+        targets={"energy": Target(scales, composition=0 * scales)},
         rms_epsilon=torch.finfo(torch.float32).eps,
     )

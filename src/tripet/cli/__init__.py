@@ -7,9 +7,7 @@ from importlib import import_module
 from typing import NoReturn
 
 import tripet
-from tripet.errors import InputError, OutOfMemoryError
-
-BAD_INPUT = 2
+from tripet.errors import BAD_INPUT, InputError, OutOfMemoryError
 
 _COMMANDS = {
     "eval": "compute energy, forces and stress for every structure in a file",

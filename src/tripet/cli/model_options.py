@@ -5,6 +5,7 @@ from typing import Any
 
 from tripet.checkpoint.hub import DEFAULT_MODEL
 from tripet.numerics.precisions import PRECISION_NAMES
+from tripet.numerics.strategy import STRATEGIES
 
 
 def add_model_options(parser: argparse.ArgumentParser, default_model: str | None = DEFAULT_MODEL) -> None:
@@ -18,6 +19,10 @@ def add_model_options(parser: argparse.ArgumentParser, default_model: str | None
     group.add_argument("--model-version", metavar="X.Y.Z", help="of a published model (default: the newest)")
     group.add_argument("--variant", help="another energy head of the model, such as pbe0")
     group.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    group.add_argument(
+        "--strategy", choices=STRATEGIES, help="split every product, or those it speeds up (default: by precision)"
+    )
+    group.add_argument("--memory-budget", type=float, metavar="GIB", help="(default: most of the free memory)")
 
 
 def add_precision_option(parser: argparse.ArgumentParser) -> None:
@@ -31,4 +36,6 @@ def model_settings(arguments: argparse.Namespace) -> dict[str, Any]:
         "version": arguments.model_version,
         "variants": {"energy": arguments.variant},
         "device": arguments.device,
+        "strategy": arguments.strategy,
+        "memory_budget": arguments.memory_budget,
     }

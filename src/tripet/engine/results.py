@@ -9,7 +9,9 @@ from tripet.graph.batch import Batch
 from tripet.graph.search import coincident_atoms
 
 COLUMNS = 10
-"""A step gives each atom a float64 row: energy, force, and six Voigt components of its share of dE/dstrain."""
+"""A step gives each atom a float64 row: energy, force, and six Voigt components of its share of dE/dstrain.
+
+Its energy's uncertainty may follow."""
 
 
 @dataclass(frozen=True)
@@ -20,17 +22,33 @@ class Result:
     energies: np.ndarray
     forces: np.ndarray
     stress: np.ndarray | None
+    uncertainties: np.ndarray | None = None
+    """Of each atom's energy, if the model was loaded with `uncertainty=True`."""
 
 
-def collect(batch: Batch, table: np.ndarray) -> list[Result]:
+def collect(
+    batch: Batch, table: np.ndarray, divisors: np.ndarray | None = None, centre_forces: bool = False
+) -> list[Result]:
+    """`divisors` take the place of the volumes in the stress."""
     results = []
-    for structure, volume in enumerate(batch.volumes):
+    for structure, volume in enumerate(batch.volumes if divisors is None else divisors):
         rows = table[batch.atoms_of(structure)]
         totals = np.einsum("ac->c", rows)
         if not np.isfinite(totals).all():
             pair = coincident_atoms(batch, structure)
             reason = f"atoms {pair[0]} and {pair[1]} are at the same point" if pair else "the result is not finite"
             raise StructureError(reason, structure)
-        stress = totals[4:] / volume if volume else None
-        results.append(Result(float(totals[0]), rows[:, 0].copy(), rows[:, 1:4].copy(), stress))
+        forces = rows[:, 1:4] - totals[1:4] / len(rows) if centre_forces and len(rows) else rows[:, 1:4].copy()
+        stress = totals[4:COLUMNS] / volume if volume else None
+        uncertainties = rows[:, COLUMNS].copy() if rows.shape[1] > COLUMNS else None
+        results.append(Result(float(totals[0]), rows[:, 0].copy(), forces, stress, uncertainties))
     return results
+
+
+def stress_divisors(batch: Batch, direct_target: str | None) -> np.ndarray:
+    """A direct stress is zero unless all axes are periodic. metatrain trains a variant's without the volume."""
+    if direct_target is None:
+        return batch.volumes
+    if "/" in direct_target:
+        return np.sign(batch.volumes)
+    return np.where(batch.periodic.all(axis=1) | (batch.volumes == 0), batch.volumes, np.inf)

@@ -1,10 +1,11 @@
 """Fixed places for a step's inputs and outputs, on the host and on the device, as a CUDA graph needs them."""
 
+import weakref
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from tripet.engine.results import COLUMNS
 from tripet.graph.batch import Batch
 from tripet.graph.search import Candidates
 from tripet.kernels.pairs import System
@@ -17,7 +18,7 @@ class Staging:
         self._device, self._shape = settings.device, (len(batch.positions), len(batch))
         atoms, structures = self._shape
         # All inputs share one buffer, so that one copy moves them.
-        fields = [(np.float64, 3 * atoms), (np.float64, 9 * structures), *[(np.int32, atoms)] * 3, (np.int32, 1)]
+        fields = [(np.float64, 3 * atoms), (np.float64, 9 * structures), *[(np.int32, atoms)] * 3]
         spans = [-(-np.dtype(kind).itemsize * count // 16) * 16 for kind, count in fields]
         self._host = self._on_host(sum(spans), torch.uint8)
         self._mirror = torch.empty_like(self._host, device=self._device)
@@ -29,13 +30,12 @@ class Staging:
             for buffer in (self._host, self._mirror)
         )
         self._inputs = [piece.numpy() for piece in host]
-        self._inputs.pop()[:] = atoms
-        *geometry, self.condition_rows, self.atom_count = device
+        positions, lattices, structure_of, elements, self.condition_rows = device
         room = int(len(candidates.neighbors) * _HEADROOM) + 64
-        lists = (candidates.starts.new_empty(shape) for shape in ((atoms + 1,), (room,), (room, 3)))
-        self._system = System(*geometry, *lists, settings)
-        self._candidates: Candidates | None = None
-        self._table = self._on_host(atoms * COLUMNS, torch.float64).view(atoms, COLUMNS)
+        starts, neighbors, shifts = (candidates.starts.new_empty(shape) for shape in ((atoms + 1,), (room,), (room, 3)))
+        self._system = System(positions, lattices, structure_of, elements, starts, neighbors, shifts, settings)
+        self._candidates: weakref.ref[Candidates] | None = None
+        self._tables: dict[int, Tensor] = {}
         self._edge_count = self._on_host(1, torch.int32)
 
     def fits(self, batch: Batch, candidates: Candidates) -> bool:
@@ -45,32 +45,33 @@ class Staging:
     def put(self, batch: Batch, candidates: Candidates) -> None:
         positions, lattices, structures, elements, conditions = self._inputs
         positions[:], lattices[:], elements[:] = batch.positions.ravel(), batch.lattices.ravel(), batch.element_rows
-        if candidates is not self._candidates:
+        if self._candidates is None or candidates is not self._candidates():
             system, pairs = self._system, len(candidates.neighbors)
             system.candidate_starts.copy_(candidates.starts)
             system.candidate_neighbors[:pairs] = candidates.neighbors
             system.candidate_shifts[:pairs] = candidates.shifts
             structures[:] = batch.per_atom(np.arange(len(batch)))
-            self._candidates = candidates
+            self._candidates = weakref.ref(candidates)
         batch.condition_rows.take(structures, out=conditions)
 
     def upload(self) -> System:
         self._mirror.copy_(self._host, non_blocking=True)
         return self._system
 
-    def download(self, table: Tensor, edge_count: Tensor) -> None:
-        self._table.copy_(table, non_blocking=True)
+    def download(self, table: Tensor, edge_count: Tensor) -> np.ndarray:
+        """The table's place on the host. It is filled once `edge_count` returns, and holds until the next step."""
+        columns = table.shape[1]
+        if columns not in self._tables:
+            self._tables[columns] = self._on_host(table.numel(), torch.float64).view_as(table)
+        self._tables[columns].copy_(table, non_blocking=True)
         self._edge_count.copy_(edge_count, non_blocking=True)
+        return self._tables[columns].numpy()
 
     def edge_count(self) -> int:
         """Waits for the step. More edges than its capacity mean that the table is void."""
         if self._device.type == "cuda":
             torch.cuda.current_stream().synchronize()
         return int(self._edge_count)
-
-    def table(self) -> np.ndarray:
-        """Valid after `edge_count`, and until the next step."""
-        return self._table.numpy()
 
     def _on_host(self, count: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(count, dtype=dtype, device="cpu", pin_memory=self._device.type == "cuda")

@@ -14,7 +14,7 @@ from tripet.errors import InputError
 
 @dataclass(frozen=True)
 class TensorResults:
-    """float64 tensors: `energy` (B,), `energies` (N,), `forces` (N, 3), and `stress` (B, 3, 3), zero without a volume."""
+    """In float64: `energy` (B,), `energies` (N,), `forces` (N, 3), and `stress` (B, 3, 3), zero without a volume."""
 
     energy: Tensor
     energies: Tensor
@@ -31,9 +31,13 @@ def to_structures(
     charges: Tensor | None,
     spins: Tensor | None,
 ) -> list[Atoms]:
-    positions_, numbers_, cells_, pbc_, counts_ = (x.numpy(force=True) for x in (positions, numbers, cells, pbc, counts))
+    positions_, numbers_, cells_, pbc_, counts_ = (
+        x.numpy(force=True) for x in (positions, numbers, cells, pbc, counts)
+    )
     if not counts_.sum() == len(positions_) == len(numbers_):
-        raise InputError(f"counts add up to {counts_.sum()}, for {len(positions_)} positions and {len(numbers_)} numbers")
+        raise InputError(
+            f"counts add up to {counts_.sum()}, for {len(positions_)} positions and {len(numbers_)} numbers"
+        )
     ends = counts_.cumsum()
     structures = [
         Atoms(numbers=numbers_[start:end], positions=positions_[start:end], cell=cell, pbc=periodic)

@@ -41,7 +41,7 @@ class Batch:
 
     @property
     def periodic(self) -> np.ndarray:
-        return self.lattices.any(axis=2)
+        return np.any(self.lattices, axis=2)
 
 
 def charge_and_spin(atoms: Atoms) -> tuple[Any, Any]:

@@ -60,7 +60,7 @@ def coincident_atoms(batch: Batch, structure: int) -> tuple[int, int] | None:
 
 def complete_cells(lattices: np.ndarray) -> np.ndarray:
     """Each lattice with its zero rows replaced by unit vectors at right angles to all the others."""
-    is_open = ~lattices.any(axis=2)
+    is_open = ~np.any(lattices, axis=2)
     if not is_open.any():
         return lattices
     # The last right singular vectors span what the periodic vectors do not.
@@ -81,8 +81,8 @@ def refuse_crowds(counts: np.ndarray, batch: Batch, radius: float) -> None:
 
 def _too_dense(neighbors: float, radius: float, structure: int) -> StructureError:
     return StructureError(
-        f"the density, {neighbors / _sphere_volume(radius):.3g} atoms/Å³, puts about {neighbors:,.0f} neighbours within "
-        f"{radius:g} Å of an atom, and the limit is {MAX_NEIGHBORS:,}; are the positions and the cell in Å?",
+        f"the density, {neighbors / _sphere_volume(radius):.3g} atoms/Å³, puts about {neighbors:,.0f} neighbours "
+        f"within {radius:g} Å of an atom, and the limit is {MAX_NEIGHBORS:,}; are the positions and the cell in Å?",
         structure,
     )
 
@@ -90,7 +90,7 @@ def _too_dense(neighbors: float, radius: float, structure: int) -> StructureErro
 def _sorted_pairs(
     positions: np.ndarray, lattice: np.ndarray, radius: float, structure: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    periodic = lattice.any(axis=1)
+    periodic = np.any(lattice, axis=1)
     cell, to_original = _reduced_cell(lattice)
     fractions = positions @ np.linalg.inv(cell)
     if (neighbors := _crowding(fractions, cell, periodic, radius)) > 2 * MAX_NEIGHBORS:

@@ -8,8 +8,10 @@ from torch.profiler import record_function
 from tripet.graph.batch import Batch
 from tripet.graph.search import Candidates
 
-SKIN = 0.5
-"""In Å, how much further than needed the search looks."""
+
+def skin_for(atoms: int) -> float:
+    """In Å, how much further than needed the search looks. Beside a small system's step a search is dear."""
+    return 1.0 if atoms < 2000 else 0.5
 
 
 class SkinnedList:
@@ -20,14 +22,20 @@ class SkinnedList:
 
     def candidates(self, batch: Batch) -> Candidates:
         if self._built is None or not self._covers(self._built[0], batch):
-            self._built = None  # Frees the old list before the new one is made.
+            self.forget()  # Frees the old list before the new one is made.
             with record_function("tripet.graph"):
-                self._built = batch, self._search(batch, self._reach + SKIN)
+                self._built = batch, self._search(batch, self._radius(batch))
             self.rebuilds += 1
         return self._built[1]
 
+    def forget(self) -> None:
+        self._built = None
+
+    def _radius(self, batch: Batch) -> float:
+        return self._reach + skin_for(len(batch.positions))
+
     def _covers(self, old: Batch, new: Batch) -> bool:
-        """An unlisted pair was over reach + SKIN apart; bound how far strain and motion can have closed that."""
+        """An unlisted pair was over reach + skin apart; bound how far strain and motion can have closed that."""
         if not np.array_equal(old.starts, new.starts):
             return False
         moves, least_stretch = new.positions - old.positions, 1.0
@@ -38,4 +46,4 @@ class SkinnedList:
             moves -= np.einsum("ax,axy->ay", old.positions, old.per_atom(strains))
             least_stretch = 1 - np.linalg.norm(strains, axis=(1, 2)).max()
         longest_move = np.einsum("ax,ax->a", moves, moves).max() ** 0.5
-        return bool(least_stretch * (self._reach + SKIN) - 2 * longest_move > self._reach)
+        return bool(least_stretch * self._radius(old) - 2 * longest_move > self._reach)

@@ -3,42 +3,41 @@
 import triton
 import triton.language as tl
 
-from tripet.kernels.primitives import INTERPRETED
+from tripet.kernels.primitives import INTERPRETED, round_to_tf32
 from tripet.numerics import precisions
 
 K_BLOCK = tl.constexpr(precisions.K_BLOCK)
 _TOP_EXPONENT = tl.constexpr(precisions.FP16_TOP_EXPONENT)
 _TOP = tl.constexpr(2.0**precisions.FP16_TOP_EXPONENT)
-_BF16_STEP = tl.constexpr(precisions.BF16_PART_STEP)
 
 
 @triton.jit
 def split_rows(x, P: tl.constexpr):
     """The parts of `x`, and a column of the units that they are in: one per row."""
     if P.part_format == "fp16":
-        unit, inverse = _fp16_unit(tl.max(tl.abs(x), 1)[:, None])
-        return _parts(x * inverse, P), unit
+        unit, inverse = fp16_unit(tl.max(tl.abs(x), 1)[:, None])
+        return stored_parts(x * inverse, P), unit
     else:
-        return _parts(x, P), 1.0
+        return stored_parts(x, P), 1.0
 
 
 @triton.jit
 def split_tile(x, P: tl.constexpr):
     """The parts of `x`, and the one unit that they are in, so that they serve transposed as well."""
     if P.part_format == "fp16":
-        unit, inverse = _fp16_unit(tl.max(tl.abs(x)))
-        return _parts(x * inverse, P), unit
+        unit, inverse = fp16_unit(tl.max(tl.abs(x)))
+        return stored_parts(x * inverse, P), unit
     else:
-        return _parts(x, P), 1.0
+        return stored_parts(x, P), 1.0
 
 
 @triton.jit
 def split_shares(x, P: tl.constexpr):
     """`split_tile` for values between 0 and 1, whose range needs no search."""
     if P.part_format == "fp16":
-        return _parts(x * _TOP, P), 1.0 / _TOP
+        return stored_parts(x * _TOP, P), 1.0 / _TOP
     else:
-        return _parts(x, P), 1.0
+        return stored_parts(x, P), 1.0
 
 
 @triton.jit
@@ -48,41 +47,57 @@ def transposed(parts):
 
 @triton.jit
 def dot(a, b, P: tl.constexpr):
-    """The product of two split tiles. Tensor Cores truncate as they add, so the smallest bands go first."""
-    total = tl.zeros((a[0].shape[0], b[0].shape[1]), tl.float32)
+    """The product of two split tiles."""
+    return sum_bands(a, b, tl.zeros((a[0].shape[0], b[0].shape[1]), tl.float32), P, _multiply_add, _unchanged)
+
+
+@triton.jit
+def sum_bands(a, b, total, P: tl.constexpr, multiply_add: tl.constexpr, settle: tl.constexpr):
+    """Tensor Cores truncate as they add, so the smallest bands go first. `settle` waits for an asynchronous sum."""
     for band in tl.static_range(tl.constexpr(P.bands) - 1, -1, -1):
         for i in tl.static_range(tl.constexpr(P.parts)):
             if band - i >= 0 and band - i < P.parts:
-                if P.part_format == "fp32" or (INTERPRETED and P.part_format == "bf16"):
-                    # The interpreter has no BF16 dot. FP32 holds these products exactly.
-                    total = tl.dot(a[i].to(tl.float32), b[band - i].to(tl.float32), total, input_precision="ieee")
-                else:
-                    total = tl.dot(a[i], b[band - i], total, input_precision="tf32")
-        if P.part_format == "bf16" and band > 0:
-            total *= 1 / _BF16_STEP
+                total = multiply_add(a[i], b[band - i], total, band == P.bands - 1 and band - i == P.parts - 1, P)
+        if P.step != 1 and band > 0:
+            total = settle(total) * (1 / P.step)
     return total
 
 
 @triton.jit
-def _fp16_unit(largest):
+def fp16_unit(largest):
+    """See `tripet.numerics.splitting.fp16_unit`. Gives the unit and its inverse."""
     exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, _TOP_EXPONENT + 1) - _TOP_EXPONENT
     return (exponent << 23).to(tl.float32, bitcast=True), ((254 - exponent) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _parts(x, P: tl.constexpr):
+def stored_parts(x, P: tl.constexpr):
+    """For FP16, `x` must already be in range. It may be float64."""
     parts = ()
     for _ in tl.static_range(tl.constexpr(P.parts)):
+        part = x.to(tl.float32)
         if P.part_format == "fp16":
-            part = x.to(tl.float16)
+            part = part.to(tl.float16)
         elif P.part_format == "bf16":
-            part = x.to(tl.bfloat16)
+            part = part.to(tl.bfloat16)
         elif P.part_format == "tf32":
-            part = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-        else:
-            part = x
+            part = round_to_tf32(part)
         parts = parts + (part,)
         x -= part.to(tl.float32)
-        if P.part_format == "bf16":
-            x *= _BF16_STEP
+        if P.step != 1:
+            x *= P.step
     return parts
+
+
+@triton.jit
+def _multiply_add(a, b, total, IS_FIRST: tl.constexpr, P: tl.constexpr):
+    if P.part_format == "fp32" or (INTERPRETED and P.part_format == "bf16"):
+        # The interpreter has no BF16 dot. FP32 holds these products exactly.
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
+    else:
+        return tl.dot(a, b, total, input_precision="tf32")
+
+
+@triton.jit
+def _unchanged(total):
+    return total

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tripet.kernels.primitives import sigmoid
+from tripet.kernels.primitives import flag_non_finite, sigmoid
 
 HALF_RUN = tl.constexpr(32)
 
@@ -29,6 +29,8 @@ class Epilogue(NamedTuple):
     saved: Any = None
     """What an activation leaves for its gradient: SiLU's slope, or the gate's sigmoid."""
     gated_output: Any = None
+    non_finite: Any = None
+    """A flag to set if an output is not finite."""
 
 
 @triton.jit
@@ -81,6 +83,8 @@ def _store_half(y, extra, rows, live, columns, width, e, STEP: tl.constexpr):
         at += rows * width
         tl.store(e.out + at + width, extra, live)
     tl.store(e.out + at, y, live)
+    if e.non_finite is not None:
+        flag_non_finite(e.non_finite, tl.sum(y * 0, 1)[:, None], live)
 
 
 @triton.jit

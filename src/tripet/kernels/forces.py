@@ -54,7 +54,9 @@ def sum_edges(
         pull = out[0] - back[0] + radial * x, out[1] - back[1] + radial * y, out[2] - back[2] + radial * z
         sums = _accumulate(sums, energies, x, y, z, pull[0], pull[1], pull[2])
     tl.store(radius_gradients + atom, tl.sum(by_radius, 0))
-    own_energy = tl.load(node_energies + atom) + tl.load(composition + tl.load(system.element_rows + atom))
+    own_energy = tl.load(node_energies + atom)
+    if composition is not None:
+        own_energy += tl.load(composition + tl.load(system.element_rows + atom))
     columns = tl.arange(0, 16)
     tl.store(table + atom * COLUMNS + columns, _row(sums) + tl.where(columns == 0, own_energy, 0.0), columns < COLUMNS)
 

@@ -12,6 +12,7 @@ from tripet.kernels.forces import COLUMNS, sum_edges, sum_near_pairs
 from tripet.kernels.launch import launch
 from tripet.kernels.pairs import BLOCK, EdgeArrays, Near, System
 from tripet.kernels.radii import find_radii
+from tripet.ops.protocol import Part
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class Totals:
             nodes.view(torch.float64), energies.view(torch.float64), geometry.view(-1, 4), weights.view(-1, heads)
         )
 
+    def of_part(self, part: Part) -> "Totals":
+        by_edge = self.edge_energies, self.geometry_gradients, self.log_weight_gradients
+        return Totals(self.node_energies[part.atoms], *(values[part.edges.start :] for values in by_edge))
+
 
 def settings_of(hypers: Hypers, reach: float, device: torch.device) -> Tensor:
     values = reach, hypers.cutoff, hypers.cutoff_width, hypers.cutoff_width_adaptive, hypers.num_neighbors_adaptive or 0
@@ -44,6 +49,7 @@ class Geometry:
 
     def __init__(self, system: System, hypers: Hypers) -> None:
         self._system, self._hypers, self._atoms = system, hypers, len(system.element_rows)
+        self.element_rows = system.element_rows
         self._probes = hypers.grid_probes if hypers.radius_method == "grid" else 2
         self._integers, self._doubles = system.element_rows.new_empty, system.positions.new_empty
         atoms, candidates = self._atoms, len(system.candidate_neighbors)
@@ -70,7 +76,10 @@ class Geometry:
         live_rows = self._integers(1)
         edges = EdgeArrays(
             self._integers(self._atoms + 1),
-            *(self._integers(capacity) for _ in range(4)),
+            centres=self._integers(capacity),
+            neighbors=self._integers(capacity),
+            neighbor_elements=self._integers(capacity),
+            reverse=self._integers(capacity),
             geometry=self._doubles(capacity, 4, dtype=torch.float32),
             log_weights=self._doubles(capacity, dtype=torch.float32),
             log_weight_slopes=self._doubles(capacity),
@@ -89,7 +98,7 @@ class Geometry:
         launch(find_reverse, triton.cdiv(capacity, BLOCK.value), edges, live_rows)
         return edges, live_rows
 
-    def table(self, edges: EdgeArrays, totals: Totals, composition: Tensor, zbl: Tensor | None) -> Tensor:
+    def table(self, edges: EdgeArrays, totals: Totals, composition: Tensor | None, zbl: Tensor | None) -> Tensor:
         """Each atom's energy, force and virial."""
         system, hypers, atoms = self._system, self._hypers, self._atoms
         outputs = self._doubles(atoms, COLUMNS.value), self._doubles(atoms)
@@ -102,7 +111,7 @@ class Geometry:
             system,
             self._near,
             zbl,
-            len(composition),
+            0 if zbl is None else len(zbl),
             hypers.radius_method,
             self._probes,
         )

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 import triton
 
+from tripet.numerics.selection import capability_of
+
 _rehearsing = ContextVar("rehearsing", default=False)
 
 
@@ -24,8 +26,7 @@ class Card:
     def of(device: torch.device) -> "Card":
         if device.type == "cpu":  # Triton's interpreter
             return Card(device, capability=0, multiprocessors=1)
-        properties = torch.cuda.get_device_properties(device)
-        return Card(device, 10 * properties.major + properties.minor, properties.multi_processor_count)
+        return Card(device, capability_of(device), torch.cuda.get_device_properties(device).multi_processor_count)
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
@@ -41,7 +42,3 @@ def rehearsal() -> Iterator[None]:
             yield
     finally:
         _rehearsing.reset(token)
-
-
-def is_rehearsal() -> bool:
-    return _rehearsing.get()

@@ -1,24 +1,30 @@
-"""The fused operations. Each launches its forward kernels and records its own gradient on the tape."""
+"""The fused operations. Each launches its forward kernels and puts its own gradient on the tape.
 
-from collections.abc import Mapping, Sequence
+The tape's steps do not refer to the ops, so activations are freed as soon as the ops are, without a cycle to collect.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import triton
 from torch import Tensor
 
+from tripet.checkpoint.contents import Hypers
 from tripet.kernels import attention, rowwise, tiles
 from tripet.kernels.epilogue import Epilogue
 from tripet.kernels.geometry import Totals
 from tripet.kernels.launch import launch
+from tripet.kernels.matrix import Matrix, padded
 from tripet.kernels.pairs import EdgeArrays
-from tripet.kernels.product import Matrix, multiply, padded
-from tripet.kernels.tape import FusedRows, Lane, Slot, Tape, joined
+from tripet.kernels.product import multiply
+from tripet.kernels.rows import FusedRows, Lane, Slot, joined
 from tripet.numerics.precisions import Precision
 from tripet.ops.protocol import LAYER_NORM_EPSILON, Key, Norm
 
 
 class FusedOps:
-    """See `Ops` for what each method means. Energies and, after `tape.run_backward`, gradients add up in `totals`."""
+    """See `Ops` for what each method means. Energies and, after `backward`, gradients add up in `totals`."""
 
     def __init__(
         self,
@@ -27,11 +33,12 @@ class FusedOps:
         arrays: EdgeArrays,
         keys: Mapping[Key, Tensor],
         totals: Totals,
-        precision: Precision,
+        hypers: Hypers,
+        attention_precision: Precision,
     ) -> None:
         self._nodes, self._edges, self._arrays, self._keys = nodes, edges, arrays, keys
-        self._totals, self._precision = totals, precision
-        self.tape = Tape()
+        self._totals, self._hypers, self._precision = totals, hypers, attention_precision
+        self._tape: list[Callable[[], None]] = []
 
     def look_up(self, table: Any, add: FusedRows | None = None) -> FusedRows:
         stored, width = table
@@ -48,11 +55,15 @@ class FusedOps:
             x, rms = FusedRows(x.data, x.width, lane, self._norm_slot(x, norm)), (x.width, norm.epsilon)
         out = lane.empty(padded(weights.outputs))
         saved = None if weights.activation == "none" else lane.empty(out.shape[1])
-        by_edge = (None,) * 3
+        epilogue = Epilogue(out, weights.forward.units, weights.bias, saved=saved)
         if weights.geometry is not None:
-            by_edge = self._arrays.neighbor_elements, self._arrays.geometry, weights.geometry
-        residuals = [*(rows.data for rows in add), None, None][:2]
-        epilogue = Epilogue(out, weights.forward.units, weights.bias, *by_edge, *residuals, saved)
+            epilogue = epilogue._replace(
+                neighbor_elements=self._arrays.neighbor_elements,
+                geometry=self._arrays.geometry,
+                geometry_weights=weights.geometry,
+            )
+        first, second = [*(rows.data for rows in add), None, None][:2]
+        epilogue = epilogue._replace(first_residual=first, second_residual=second)
         _multiply(lane, x.data if x else None, weights.forward, epilogue, weights.activation, rms)
 
         source, bypasses = x.slot if x else None, [rows.slot for rows in add if rows.slot]
@@ -62,23 +73,18 @@ class FusedOps:
         if saved is not None:
             slot = Slot([], f"{weights.activation}_gradient", saved, out if weights.activation == "gated" else None)
 
+        geometry_gradients = self._totals.geometry_gradients
+
         def backward() -> None:
             gradient = _total(lane, slot)
             for bypass in bypasses:
                 bypass.terms.append(gradient)
             if weights.geometry is not None:
-                _rowwise(
-                    rowwise.geometry_backward,
-                    lane,
-                    gradient,
-                    self._totals.geometry_gradients,
-                    gradient,
-                    weights.geometry,
-                )
+                _rowwise(rowwise.geometry_backward, lane, gradient, geometry_gradients, gradient, weights.geometry)
             if source:
                 _multiply_into(source, lane, gradient, weights.backward)
 
-        self.tape.record(backward)
+        self._tape.append(backward)
         return FusedRows(out, weights.outputs, lane, slot)
 
     def normalize(self, x: FusedRows, weights: Any) -> FusedRows:
@@ -94,37 +100,41 @@ class FusedOps:
         with joined(self._nodes):
             attention.forward(arrays, layout)
         sources, slots = (nodes.slot, edges.slot), (Slot(), Slot())
+        log_weight_gradients = self._totals.log_weight_gradients
 
         def backward() -> None:
             incoming, outgoing = tuple(map(_total, lanes, slots)), _blank_pair(lanes, 3 * width)
-            gradients = incoming, outgoing, self._totals.log_weight_gradients
-            with joined(self._nodes):
+            gradients = incoming, outgoing, log_weight_gradients
+            with joined(lanes[0]):
                 attention.backward(arrays, gradients, layout)
             for source, gradient in zip(sources, outgoing, strict=True):
                 if source:
                     source.terms.append(gradient)
 
-        self.tape.record(backward)
+        self._tape.append(backward)
         return FusedRows(out[0], width, lanes[0], slots[0]), FusedRows(out[1], width, lanes[1], slots[1])
 
-    def pair_with_reverse(self, edges: FusedRows) -> FusedRows:
-        lane, x, source, slot = edges.lane, edges.data, edges.slot, Slot()
-        settings = self._arrays.reverse, LAYER_NORM_EPSILON, edges.width
+    def pair_with_reverse(self, edges: FusedRows, reverse: FusedRows | None) -> FusedRows:
+        lane, x, slot = edges.lane, edges.data, Slot()
+        sources = [_slot_of(rows) for rows in (edges, reverse) if rows]
+        inputs = x, reverse.data if reverse else None, self._arrays.reverse, LAYER_NORM_EPSILON, edges.width
         out = lane.empty(2 * x.shape[1])
-        _rowwise(rowwise.pair_forward, lane, x, out, x, *settings)
+        _rowwise(rowwise.pair_forward, lane, x, out, *inputs)
 
         def backward() -> None:
-            assert source
-            gradient = lane.empty(x.shape[1])
-            _rowwise(rowwise.pair_backward, lane, x, gradient, x, _total(lane, slot), source.take_term(), *settings)
-            source.terms.append(gradient)
+            gradients = [lane.empty(x.shape[1]) for _ in sources]
+            incoming = _total(lane, slot), sources[0].take_term()
+            _rowwise(rowwise.pair_backward, lane, x, gradients[0], gradients[-1], *incoming, *inputs)
+            for source, gradient in zip(sources, gradients, strict=True):
+                source.terms.append(gradient)
 
-        self.tape.record(backward)
+        self._tape.append(backward)
         return FusedRows(out, 2 * edges.width, lane, slot)
 
-    def average_with_reverse(self, messages: FusedRows, edges: FusedRows) -> FusedRows:
-        lane, reverse, slot = edges.lane, self._arrays.reverse, Slot()
-        sources = (messages.slot, None), (edges.slot, reverse)
+    def average_with_reverse(self, messages: FusedRows, edges: FusedRows, reverse: FusedRows | None) -> FusedRows:
+        lane, slot = edges.lane, Slot()
+        other, order = (reverse, None) if reverse else (edges, self._arrays.reverse)
+        sources = (messages.slot, None), (other.slot, order)
 
         def backward() -> None:
             gradient = _total(lane, slot)
@@ -132,19 +142,41 @@ class FusedOps:
                 if source:
                     source.terms.append(_gather_and_add(lane, gradient, index, factor=0.5))
 
-        self.tape.record(backward)
-        return FusedRows(_gather_and_add(lane, edges.data, reverse, messages.data, 0.5), edges.width, lane, slot)
+        self._tape.append(backward)
+        return FusedRows(_gather_and_add(lane, other.data, order, messages.data, 0.5), edges.width, lane, slot)
 
     def read_out(self, nodes: FusedRows, node_weights: Any, edges: FusedRows, edge_weights: Any) -> None:
         for rows, weights, energies, log_weights in (
             (nodes, node_weights, self._totals.node_energies, None),
             (edges, edge_weights, self._totals.edge_energies, self._arrays.log_weights),
         ):
-            assert rows.slot
-            gradient = rows.lane.empty(rows.data.shape[1])
-            inputs = rows.data, rows.slot.saved, weights.weight, weights.bias, log_weights
+            slot, gradient = _slot_of(rows), rows.lane.empty(rows.data.shape[1])
+            inputs = rows.data, slot.saved, weights.weight, weights.bias, log_weights
             _rowwise(rowwise.project, rows.lane, gradient, energies, gradient, *inputs)
-            rows.slot.terms.append(gradient)
+            slot.terms.append(gradient)
+
+    def pool(self, out: Tensor, nodes: FusedRows, edges: FusedRows) -> None:
+        arrays = nodes.data, edges.data, self._arrays.log_weights, self._arrays.starts
+        shape = out.stride(0), nodes.width, nodes.data.shape[1], triton.next_power_of_2(nodes.width)
+        with joined(self._nodes):
+            launch(rowwise.pool_edges, len(out), out, *arrays, *shape)
+
+    def detached(self, rows: FusedRows) -> FusedRows:
+        return replace(rows, slot=None)
+
+    def input(self, values: Tensor, of_edges: bool) -> FusedRows:
+        lane, width = (self._edges, self._hypers.d_pet) if of_edges else (self._nodes, self._hypers.d_node)
+        return FusedRows(lane.holding(values), width, lane, Slot())
+
+    def output(self, rows: FusedRows) -> Tensor:
+        return rows.data[: rows.lane.count]
+
+    def backward(self, seeds: Sequence[tuple[FusedRows, Tensor]], inputs: Sequence[FusedRows]) -> list[Tensor | None]:
+        for rows, gradient in seeds:
+            _slot_of(rows).terms.append(rows.lane.holding(gradient))
+        while self._tape:
+            self._tape.pop()()
+        return [_total(x.lane, x.slot)[: x.lane.count] if x.slot and x.slot.terms else None for x in inputs]
 
     def _normalize(self, x: FusedRows, norm: Norm, gain: Tensor | None = None, bias: Tensor | None = None) -> FusedRows:
         out = x.lane.empty(x.data.shape[1])
@@ -162,7 +194,7 @@ class FusedOps:
             _rowwise(rowwise.norm_backward, x.lane, out, out, *inputs)
             source.terms.append(out)
 
-        self.tape.record(backward)
+        self._tape.append(backward)
         return slot
 
 
@@ -180,6 +212,11 @@ def _multiply_into(slot: Slot, lane: Lane, gradient: Tensor, matrix: Matrix) -> 
     )
     _multiply(lane, gradient, matrix, epilogue, slot.step)
     slot.terms.append(out)
+
+
+def _slot_of(rows: FusedRows) -> Slot:
+    assert rows.slot, "these rows depend on the positions"
+    return rows.slot
 
 
 def _total(lane: Lane, slot: Slot) -> Tensor:

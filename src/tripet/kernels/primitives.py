@@ -1,4 +1,4 @@
-"""Small device functions. Triton's own `exp` and `/` spend instructions on subnormal results that nothing here needs."""
+"""Small device functions. Triton's own `exp` and `/` spend instructions on subnormals that nothing here needs."""
 
 import math
 
@@ -20,6 +20,21 @@ def sigmoid(x):
         return 1 / (1 + exp(-x))
     else:
         return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [1 + exp(-x)], tl.float32, True, 1)
+
+
+@triton.jit
+def round_to_tf32(x):
+    if INTERPRETED:
+        rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+        return tl.where(x == x, rounded, x)
+    else:
+        return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def flag_non_finite(flag, values, live):
+    """Set `flag` if any live value is infinite or NaN. Only such values cause a store."""
+    tl.store(flag + values.to(tl.int32, bitcast=True) * 0, 1, live & ~(tl.abs(values) < float("inf")))
 
 
 @triton.jit

@@ -1,11 +1,11 @@
-"""x @ weight.T with an epilogue, for FP16x3 on Hopper, in Gluon.
+"""x @ weight.T with an epilogue, on Hopper's Tensor Cores, in Gluon.
 
 A persistent block has feeder warps, which stream tiles into rings in shared memory, and one or two workers of four
 warps and 64 rows each. Workers share the weights but do not run in step, so one splits its x, or runs its
 epilogue, while the Tensor Cores serve the other. Weights that fit their ring stay there for all of a block's tiles.
 
-Weights are stored with their rows and columns shuffled (see `shuffle`), so that each thread's values are adjacent
-in x and in the output, and move 16 bytes at a time.
+Weights are stored with their rows and columns shuffled (see `tripet.kernels.matrix`), so that each thread's
+values are adjacent in x and in the output, and move 16 bytes at a time.
 """
 
 from torch import Tensor
@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from tripet.kernels.dot import K_BLOCK, split_rows
+from tripet.kernels.dot import split_rows, sum_bands
 from tripet.kernels.epilogue import HALF_RUN, finish
 from tripet.kernels.primitives import inverse_rms, prefetch
 
@@ -26,16 +26,9 @@ _barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 _load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
-def shuffle(parts: Tensor) -> Tensor:
-    """Reorder (parts, width, depth) from memory order to the order in which wgmma hands values to threads."""
-    count, width, depth = parts.shape
-    blocks = parts.reshape(count, width // 16, 4, 2, 2, depth // 32, 4, 4, 2)
-    return blocks.permute(0, 1, 3, 2, 4, 5, 7, 6, 8).reshape(count, width, depth)
-
-
-def describe(matrix: Tensor, rows: int) -> TensorDescriptor:
+def describe(matrix: Tensor, rows: int, depth: int) -> TensorDescriptor:
     layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8 * matrix.element_size(), rank=2)
-    return TensorDescriptor.from_tensor(matrix, [rows, K_BLOCK.value], layout)
+    return TensorDescriptor.from_tensor(matrix, [rows, depth], layout)
 
 
 @gluon.jit(do_not_specialize=["rms_width"])
@@ -53,21 +46,22 @@ def hopper_product(
     P: gl.constexpr,
     TILE: gl.constexpr,
 ):
-    """`x` and `weight` are descriptors; `weight` is (2 * width, depth), its high parts first."""
+    """`x` and `weight` are descriptors; `weight` is (parts * width, depth), its largest parts first."""
     WORKERS: gl.constexpr = TILE.workers
+    weights = _ring(weight, TILE.weight_stages, P.parts, WORKERS)
+    first = _ring(x, TILE.x_stages, 1, 1)
+    _follow_the_last_kernel()
     row_count = gl.load(live_rows)
-    column_tiles, blocks = width // TILE.columns, depth // K_BLOCK
+    column_tiles, blocks = width // TILE.columns, depth // TILE.depth
     resident = (blocks * TILE.pieces <= TILE.weight_stages) & (gl.num_programs(0) % column_tiles == 0)
     tiling = (gl.cdiv(row_count, WORKERS * WORKER_ROWS) * column_tiles, column_tiles, blocks, resident)
-    weights = _ring(weight, TILE.weight_stages, 2, WORKERS)
-    first = _ring(x, TILE.x_stages, 1, 1)
     job = (tiling, row_count, width, rms_width, rms_epsilon)
     if WORKERS == 1:
         gl.warp_specialize(
             [
                 (_work, (first, weights, job, epilogue, 0, STEP, RMS, P, TILE)),
                 (_feed_x, (x, first, job, epilogue, 0, STEP, TILE)),
-                (_feed_weights, (weight, weights, job, TILE)),
+                (_feed_weights, (weight, weights, job, P, TILE)),
             ],
             [1, 1],
             [24, 24],
@@ -80,11 +74,17 @@ def hopper_product(
                 (_work, (second, weights, job, epilogue, 1, STEP, RMS, P, TILE)),
                 (_feed_x, (x, first, job, epilogue, 0, STEP, TILE)),
                 (_feed_x, (x, second, job, epilogue, 1, STEP, TILE)),
-                (_feed_weights, (weight, weights, job, TILE)),
+                (_feed_weights, (weight, weights, job, P, TILE)),
             ],
             [4, 1, 1, 1],
             [240, 24, 24, 24],
         )
+
+
+@gluon.jit
+def _follow_the_last_kernel():
+    """This kernel may be set up while the one before it ends. Wait for that one, and let the next do the same."""
+    gl.inline_asm_elementwise("griddepcontrol.wait; griddepcontrol.launch_dependents;", "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -121,7 +121,7 @@ def _feed_x(x, ring, job, e, WORKER: gl.constexpr, STEP: gl.constexpr, TILE: gl.
         for block in range(blocks):
             stage = _await(free, step, 1)
             mbarrier.expect(full.index(stage), x.block_type.nbytes)
-            _load_tile(x, [row, block * K_BLOCK], full.index(stage), tiles.index(stage))
+            _load_tile(x, [row, block * TILE.depth], full.index(stage), tiles.index(stage))
             step += 1
         # What the tile's epilogue will read comes into L2 while its products are still running.
         rows = gl.minimum(row + gl.arange(0, WORKER_ROWS, gl.BlockedLayout([1], [32], [1], [0])), row_count - 1)
@@ -141,7 +141,7 @@ def _prefetch_rows(array, at, COLUMNS: gl.constexpr):
 
 
 @gluon.jit
-def _feed_weights(weight, ring, job, TILE: gl.constexpr):
+def _feed_weights(weight, ring, job, P: gl.constexpr, TILE: gl.constexpr):
     tiles, full, free = ring
     tiling, _, width, _, _ = job
     tile_count, column_tiles, blocks, resident = tiling
@@ -152,15 +152,16 @@ def _feed_weights(weight, ring, job, TILE: gl.constexpr):
         for block in range(blocks):
             for column in range(first_column, first_column + TILE.columns, TILE.piece):
                 stage = _await(free, step, 1)
-                mbarrier.expect(full.index(stage), 2 * weight.block_type.nbytes)
-                _load_tile(weight, [column, block * K_BLOCK], full.index(stage), tiles.index(2 * stage))
-                _load_tile(weight, [width + column, block * K_BLOCK], full.index(stage), tiles.index(2 * stage + 1))
+                mbarrier.expect(full.index(stage), P.parts * weight.block_type.nbytes)
+                for part in gl.static_range(gl.constexpr(P.parts)):
+                    corner = [part * width + column, block * TILE.depth]
+                    _load_tile(weight, corner, full.index(stage), tiles.index(stage * P.parts + part))
                 step += 1
 
 
 @gluon.constexpr_function
-def _accumulator_layout(columns):
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+def _accumulator_layout(columns, part_bytes):
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 32 // part_bytes])
 
 
 @gluon.constexpr_function
@@ -187,7 +188,7 @@ def _work(
     tile_count, column_tiles, blocks, resident = tiling
     PIECE: gl.constexpr = TILE.piece
     PIECES: gl.constexpr = TILE.pieces
-    MMA: gl.constexpr = _accumulator_layout(PIECE)
+    MMA: gl.constexpr = _accumulator_layout(PIECE, P.part_bytes)
     HALF: gl.constexpr = _line_layout(PIECE // 2)
     step = 0
     for tile in range(gl.program_id(0), tile_count, gl.num_programs(0)):
@@ -197,19 +198,19 @@ def _work(
         squares = gl.full((WORKER_ROWS,), 0.0, gl.float32, gl.SliceLayout(1, MMA))
         for block in range(blocks):
             x_stage = _await(xs[1], step, 0)
-            high, low, units, squares = _split_x(xs[0].index(x_stage), squares, RMS, P, MMA)
+            parts, units, squares = _split_x(xs[0].index(x_stage), squares, RMS, P, MMA)
             sums = ()
             for piece in gl.static_range(PIECES):
                 stage = _await(weights[1], gl.where(resident, block, step) * PIECES + piece, 0)
-                product = _start_product(high, low, weights[0], stage, MMA)
+                product = _start_product(parts, weights[0], stage, P, MMA)
                 if piece == 0:
                     # Only now has every warp surely read its x: a barrier alone does not wait for loads in flight.
                     _barrier()
                     mbarrier.arrive(xs[2].index(x_stage))
-                product, high, low = hopper.warpgroup_mma_wait(0, deps=(product, high, low))
+                product = hopper.warpgroup_mma_wait(0, deps=(product,) + parts)[0]
                 _barrier()
                 mbarrier.arrive(weights[2].index(stage), pred=not resident)
-                sums = sums + (_add_now(product, units[:, None], totals[piece]),)
+                sums = sums + (_add_now(product, units, totals[piece]),)
             totals = sums
             step += 1
         factors = inverse_rms(squares, rms_width, rms_epsilon)[:, None] if RMS else 1.0
@@ -224,22 +225,37 @@ def _work(
 
 @gluon.jit
 def _split_x(tile, squares, RMS: gl.constexpr, P: gl.constexpr, MMA: gl.constexpr):
+    DEPTH: gl.constexpr = tile.shape[1]
+    RUN: gl.constexpr = 4 // P.part_bytes
     block = tile.load(gl.DotOperandLayout(0, MMA, 8))
-    block = block.reshape(WORKER_ROWS, K_BLOCK // 32, 4, 4, 2).permute(0, 1, 3, 2, 4).reshape(WORKER_ROWS, K_BLOCK)
-    block = gl.convert_layout(block, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
+    block = block.reshape(WORKER_ROWS, DEPTH // 32, 4, 8 // RUN, RUN).permute(0, 1, 3, 2, 4).reshape(WORKER_ROWS, DEPTH)
+    block = gl.convert_layout(block, gl.DotOperandLayout(0, MMA, RUN), assert_trivial=True)
     if RMS:
         squares += gl.convert_layout(gl.sum(block * block, 1), squares.type.layout, assert_trivial=True)
     parts, units = split_rows(block, P)
-    return parts[0], parts[1], gl.convert_layout(units.reshape(WORKER_ROWS), squares.type.layout), squares
+    if P.part_format == "fp16":
+        return parts, gl.convert_layout(units.reshape(WORKER_ROWS), squares.type.layout)[:, None], squares
+    else:
+        return parts, units, squares
 
 
 @gluon.jit
-def _start_product(high, low, tiles, stage, MMA: gl.constexpr):
-    weight_high, weight_low = tiles.index(2 * stage).permute((1, 0)), tiles.index(2 * stage + 1).permute((1, 0))
-    product = gl.full((WORKER_ROWS, tiles.shape[1]), 0.0, gl.float32, MMA)
-    product = hopper.warpgroup_mma(low, weight_high, product, use_acc=False, is_async=True)
-    product = hopper.warpgroup_mma(high, weight_low, product, is_async=True)
-    return hopper.warpgroup_mma(high, weight_high, product, is_async=True)
+def _start_product(parts, tiles, stage, P: gl.constexpr, MMA: gl.constexpr):
+    weight_parts = ()
+    for part in gl.static_range(gl.constexpr(P.parts)):
+        weight_parts = weight_parts + (tiles.index(stage * P.parts + part).permute((1, 0)),)
+    blank = gl.full((WORKER_ROWS, tiles.shape[1]), 0.0, gl.float32, MMA)
+    return sum_bands(parts, weight_parts, blank, P, _multiply_add, _settle)
+
+
+@gluon.jit
+def _multiply_add(a, b, total, IS_FIRST: gl.constexpr, P: gl.constexpr):
+    return hopper.warpgroup_mma(a, b, total, use_acc=not IS_FIRST, is_async=True)
+
+
+@gluon.jit
+def _settle(total):
+    return hopper.warpgroup_mma_wait(0, deps=(total,))
 
 
 @gluon.jit

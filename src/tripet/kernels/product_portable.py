@@ -5,6 +5,7 @@ import triton.language as tl
 
 from tripet.kernels.dot import dot, split_rows
 from tripet.kernels.epilogue import HALF_RUN, finish
+from tripet.kernels.matrix import weight_offsets
 from tripet.kernels.primitives import inverse_rms
 
 
@@ -25,7 +26,7 @@ def portable_product(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    """`weight` is (parts, width, depth). With RMS, each row of x is divided by its root mean square."""
+    """With RMS, each row of x is divided by its root mean square."""
     column_tiles = width // COLUMNS
     first_row, first_column = tl.program_id(0) // column_tiles * ROWS, tl.program_id(0) % column_tiles * COLUMNS
     row_count = tl.load(live_rows)
@@ -35,7 +36,7 @@ def portable_product(
         if x is not None:
             inner = tl.arange(0, DEPTH)
             x_tile = x + tl.minimum(rows, row_count - 1).to(tl.int64) * depth + inner[None, :]
-            weight_tile = weight + (first_column + tl.arange(0, COLUMNS))[None, :].to(tl.int64) * depth + inner[:, None]
+            columns = first_column + tl.arange(0, COLUMNS)[None, :]
             part_size = width.to(tl.int64) * depth
             squares = tl.zeros((ROWS,), tl.float32)
             for k in range(0, depth, DEPTH):
@@ -43,9 +44,9 @@ def portable_product(
                 if RMS:
                     squares += tl.sum(block * block, 1)
                 parts, units = split_rows(block, P)
-                weight_parts = ()
+                weight_parts, weight_tile = (), weight + weight_offsets(columns, k + inner[:, None], width, depth, P)
                 for part in tl.static_range(tl.constexpr(P.parts)):
-                    weight_parts = weight_parts + (tl.load(weight_tile + part * part_size + k),)
+                    weight_parts = weight_parts + (tl.load(weight_tile + part * part_size),)
                 # An explicit multiply-add: Triton would fold `total += dot` into the Tensor Core's truncating sum.
                 total = tl.fma(dot(parts, weight_parts, P), units, total)
             if RMS:

@@ -77,6 +77,7 @@ def norm_backward(
 def pair_forward(
     out,
     x,
+    reversed_x,
     reverse,
     epsilon,
     WIDTH: tl.constexpr,
@@ -85,21 +86,24 @@ def pair_forward(
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ):
-    """LayerNorm of [edge, reversed edge]. The earlier edge of each pair does the work for both."""
-    own, other, lanes, mask = _pair_tile(reverse, live_rows, STRIDE, ROWS, LANES)
-    a, b, _ = _normalized_pair(x, own, other, lanes, mask, epsilon, WIDTH)
+    """LayerNorm of [edge, reversed edge]. Without `reversed_x`, the earlier edge of a pair does the work for both."""
+    own, other, lanes, mask = _pair_tile(reversed_x, reverse, live_rows, STRIDE, ROWS, LANES)
+    a, b, _ = _normalized_pair(x + own, (x if reversed_x is None else reversed_x) + other, lanes, mask, epsilon, WIDTH)
     tl.store(out + 2 * own + lanes, a, mask)
     tl.store(out + 2 * own + STRIDE + lanes, b, mask)
-    tl.store(out + 2 * other + lanes, b, mask)
-    tl.store(out + 2 * other + STRIDE + lanes, a, mask)
+    if reversed_x is None:
+        tl.store(out + 2 * other + lanes, b, mask)
+        tl.store(out + 2 * other + STRIDE + lanes, a, mask)
 
 
 @triton.jit
 def pair_backward(
     out,
-    x,
+    reversed_out,
     gradient,
     addend,
+    x,
+    reversed_x,
     reverse,
     epsilon,
     WIDTH: tl.constexpr,
@@ -108,16 +112,47 @@ def pair_backward(
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ):
-    own, other, lanes, mask = _pair_tile(reverse, live_rows, STRIDE, ROWS, LANES)
-    of_own, of_other = gradient + 2 * own + lanes, gradient + 2 * other + lanes
-    ga = tl.load(of_own, mask, 0.0) + tl.load(of_other + STRIDE, mask, 0.0)
-    gb = tl.load(of_own + STRIDE, mask, 0.0) + tl.load(of_other, mask, 0.0)
+    own, other, lanes, mask = _pair_tile(reversed_x, reverse, live_rows, STRIDE, ROWS, LANES)
+    ga, gb = tl.load(gradient + 2 * own + lanes, mask, 0.0), tl.load(gradient + 2 * own + STRIDE + lanes, mask, 0.0)
+    if reversed_x is None:
+        ga += tl.load(gradient + 2 * other + STRIDE + lanes, mask, 0.0)
+        gb += tl.load(gradient + 2 * other + lanes, mask, 0.0)
     extra_a = 0.0 if addend is None else tl.load(addend + own + lanes, mask)
-    extra_b = 0.0 if addend is None else tl.load(addend + other + lanes, mask)
-    a, b, factor = _normalized_pair(x, own, other, lanes, mask, epsilon, WIDTH)
+    extra_b = 0.0 if addend is None or reversed_x is not None else tl.load(addend + other + lanes, mask)
+    others = (x if reversed_x is None else reversed_x) + other
+    a, b, factor = _normalized_pair(x + own, others, lanes, mask, epsilon, WIDTH)
     mean, overlap = _mean(ga + gb, 2 * WIDTH), _mean(ga * a + gb * b, 2 * WIDTH)
     tl.store(out + own + lanes, (_less(ga, mean, lanes, WIDTH) - a * overlap) * factor + extra_a, mask)
-    tl.store(out + other + lanes, (_less(gb, mean, lanes, WIDTH) - b * overlap) * factor + extra_b, mask)
+    tl.store(reversed_out + other + lanes, (_less(gb, mean, lanes, WIDTH) - b * overlap) * factor + extra_b, mask)
+
+
+@triton.jit
+def pool_edges(
+    out,
+    nodes,
+    edges,
+    log_weights,
+    starts,
+    OUT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    LANES: tl.constexpr,
+):
+    """One program per atom. See `Ops.pool`."""
+    atom, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    sums, weights = tl.zeros((8, LANES), tl.float32), tl.zeros((8,), tl.float32)
+    end = tl.load(starts + atom + 1)
+    for first in range(tl.load(starts + atom), end, 8):
+        rows = (first + tl.arange(0, 8)).to(tl.int64)
+        f = tl.exp(tl.load(log_weights + rows, rows < end, -float("inf")))
+        mask = (rows < end)[:, None] & (lanes < WIDTH)[None, :]
+        sums += f[:, None] * tl.load(edges + rows[:, None] * STRIDE + lanes[None, :], mask, 0.0)
+        weights += f
+    row = out + atom * OUT
+    tl.store(row + lanes, tl.load(nodes + atom * STRIDE + lanes, lanes < WIDTH), lanes < WIDTH)
+    tl.store(row + WIDTH + lanes, tl.sum(sums, 0), lanes < WIDTH)
+    tl.store(row + 2 * WIDTH, 1.0)
+    tl.store(row + 2 * WIDTH + 1, tl.sum(weights, 0))
 
 
 @triton.jit
@@ -168,10 +203,13 @@ def _tile(live_rows, ROWS: tl.constexpr, LANES: tl.constexpr):
 
 
 @triton.jit
-def _pair_tile(reverse, live_rows, STRIDE: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr):
+def _pair_tile(reversed_x, reverse, live_rows, STRIDE: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr):
     rows, live, lanes = _tile(live_rows, ROWS, LANES)
-    others = tl.load(reverse + rows, live, 0).to(tl.int64)
-    return rows * STRIDE, others * STRIDE, lanes, (rows < others) & (lanes < STRIDE)
+    others = rows
+    if reversed_x is None:
+        others = tl.load(reverse + rows, live, 0).to(tl.int64)
+        live = rows < others
+    return rows * STRIDE, others * STRIDE, lanes, live & (lanes < STRIDE)
 
 
 @triton.jit
@@ -193,8 +231,8 @@ def _normalized(x, lanes, epsilon, CENTRED: tl.constexpr, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _normalized_pair(x, own, other, lanes, mask, epsilon, WIDTH: tl.constexpr):
-    a, b = tl.load(x + own + lanes, mask, 0.0), tl.load(x + other + lanes, mask, 0.0)
+def _normalized_pair(own, other, lanes, mask, epsilon, WIDTH: tl.constexpr):
+    a, b = tl.load(own + lanes, mask, 0.0), tl.load(other + lanes, mask, 0.0)
     mean = _mean(a + b, 2 * WIDTH)
     a, b = _less(a, mean, lanes, WIDTH), _less(b, mean, lanes, WIDTH)
     factor = inverse_rms(tl.sum(a * a + b * b, 1), 2 * WIDTH, epsilon)[:, None]

@@ -17,6 +17,9 @@ from tripet.kernels.pairs import BLOCK, displacement, packed_places
 _MAX_BINS = 1024
 """Per axis. Beyond it bins repeat, which only costs distance checks."""
 
+_FEW_CHECKS = 4096
+"""Per atom. Up to here, checking every atom of the structure is quicker than binning them."""
+
 _MAX_CHECKS = 32 * MAX_NEIGHBORS
 """Per atom. More means a very skewed or very dense cell, which the host search reduces or refuses."""
 
@@ -37,9 +40,14 @@ def search_on_device(batch: Batch, radius: float, device: torch.device) -> Candi
     cells = torch.from_numpy(np.concatenate(per_structure, axis=1)).to(device)
     positions = torch.from_numpy(batch.positions).to(device)
     structures = torch.from_numpy(batch.per_atom(np.arange(len(batch)))).to(device)
-    visible, ranges = _visible_atoms(positions, structures, cells)
-    if (ranges.diff().cpu().numpy()[:, 0] * batch.per_atom(images)).max() > _MAX_CHECKS:
-        return search_on_host(batch, radius, device)
+    sizes = np.diff(batch.starts)
+    if (sizes * images).max() <= _FEW_CHECKS:
+        visible = torch.arange(len(positions), device=device)
+        ranges = torch.from_numpy(batch.per_atom(np.stack([batch.starts[:-1], batch.starts[1:]], axis=1))).to(device)
+    else:
+        visible, ranges = _visible_atoms(positions, structures, cells)
+        if (ranges.diff().cpu().numpy()[:, 0] * batch.per_atom(images)).max() > _MAX_CHECKS:
+            return search_on_host(batch, radius, device)
 
     arguments = positions, structures, cells, visible, ranges, radius
     starts = torch.zeros(len(positions) + 1, dtype=torch.int32, device=device)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from tripet.kernels.launch import Card
 from tripet.numerics.precisions import K_BLOCK, Precision
 
+_HOPPER_BYTES_PER_WORKER = 112 * 1024
+
 
 @dataclass(frozen=True)
 class HopperTile:
@@ -13,6 +15,7 @@ class HopperTile:
     workers: int
     piece: int
     pieces: int
+    depth: int
     x_stages: int
     weight_stages: int
 
@@ -22,7 +25,7 @@ class HopperTile:
 
     def programs(self, rows: int, width: int, depth: int, card: Card) -> int:
         column_tiles, slots = width // self.columns, card.multiprocessors * 2 // self.workers
-        if depth // K_BLOCK * self.pieces <= self.weight_stages and slots % column_tiles <= slots // 16:
+        if depth // self.depth * self.pieces <= self.weight_stages and slots % column_tiles <= slots // 16:
             slots -= slots % column_tiles  # Each program then keeps to one column tile, and loads its weights once.
         return min(slots, -(-rows // (64 * self.workers)) * column_tiles)
 
@@ -35,28 +38,38 @@ class PortableTile:
     stages: int
 
 
-def block_depth(precision: Precision) -> int:
-    """Terms per Tensor Core sum. The wider formats take fewer, to fit shared memory."""
-    return 64 if precision.part_format == "fp16" else 32
+def uses_hopper_kernel(precision: Precision, card: Card) -> bool:
+    return card.capability == 90 and not precision.is_native
 
 
-def hopper_tile(rows: int, width: int, depth: int, step: str, card: Card) -> HopperTile:
+def block_depth(precision: Precision, card: Card) -> int:
+    """Terms per Tensor Core sum. The larger formats take fewer, to fit shared memory."""
+    is_small = precision.part_bytes == 2 and (precision.parts < 3 or uses_hopper_kernel(precision, card))
+    return K_BLOCK if is_small else K_BLOCK // 2
+
+
+def hopper_tile(rows: int, width: int, depth: int, step: str, precision: Precision, card: Card) -> HopperTile:
     waves = rows * width / (128 * 128 * card.multiprocessors)
-    if width % 128 or waves < 0.4:
-        return HopperTile(workers=1, piece=64, pieces=1, x_stages=3, weight_stages=3)
-    if waves < 6:
-        return HopperTile(workers=1, piece=128, pieces=1, x_stages=2, weight_stages=2)
-    # The wide tile moves the least through L2, but leaves too few registers for a heavy epilogue.
-    if width % 256 or step == "gated_gradient" or width * depth <= 256 * 256 or waves < 12:
-        return HopperTile(workers=2, piece=128, pieces=1, x_stages=3, weight_stages=4)
-    return HopperTile(workers=2, piece=128, pieces=2, x_stages=2, weight_stages=5)
+    has_room = precision.parts < 3
+    # The widest tile moves the least through L2, but leaves too few registers for a heavy epilogue.
+    is_wide = has_room and width % 256 == 0 and step != "gated_gradient" and width * depth > 256 * 256
+    if width % 128 or waves < 0.4 or (waves < 6 and not has_room):
+        workers, piece, pieces, x_stages = 1, 64, 1, 3 if has_room else 2
+    elif waves < 6:
+        workers, piece, pieces, x_stages = 1, 128, 1, 2
+    elif waves < 12 or not is_wide:
+        workers, piece, pieces, x_stages = 2, 128, 1, 3 if has_room else 2
+    else:
+        workers, piece, pieces, x_stages = 2, 128, 2, 2
+    block = block_depth(precision, card)
+    room = _HOPPER_BYTES_PER_WORKER * workers - (workers == 1) * 1024 - workers * x_stages * 64 * block * 4
+    weight_stages = room // (precision.parts * precision.part_bytes * piece * block)
+    return HopperTile(workers, piece, pieces, block, x_stages, weight_stages)
 
 
-def portable_tile(rows: int, width: int, card: Card, precision: Precision) -> PortableTile:
+def portable_tile(rows: int, width: int, precision: Precision, card: Card) -> PortableTile:
     if width % 128 or rows * width < 128 * 128 * card.multiprocessors // 2:
         return PortableTile(rows=64, columns=64, warps=4, stages=3)
-    if card.capability == 90:
-        return PortableTile(rows=128, columns=128, warps=8, stages=3)
     return PortableTile(rows=64, columns=128, warps=4, stages=2)
 
 
@@ -73,6 +86,10 @@ class AttentionTile:
 
 def attention_tiles(head_lanes: int, expected_tokens: int, precision: Precision) -> tuple[AttentionTile, AttentionTile]:
     """For the forward and the backward pass."""
+    if precision.part_format != "fp16":
+        # These take more registers a value, and only small tiles stay in them.
+        tile = AttentionTile(0, 16, 16, max(1, head_lanes // 32))
+        return tile, tile
     if head_lanes > 32:
         return AttentionTile(64, 64, 64, 4, 168 if head_lanes == 64 else None), AttentionTile(64, 64, 64, 4)
     if expected_tokens <= 16:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from tripet.kernels.epilogue import HALF_RUN
 from tripet.kernels.launch import Card
-from tripet.kernels.product import Matrix, pad_columns, split_matrix
+from tripet.kernels.matrix import Matrix, pad_columns
+from tripet.kernels.product import split_matrix
 from tripet.numerics.precisions import Precision
 from tripet.ops.protocol import Activation, AffineNorm, Linear, Norm, Table, Weights
 
@@ -30,6 +31,8 @@ class FusedProjection:
 
 
 def prepare(weights: Weights, precision: Precision, card: Card) -> object:
+    """`precision` is that of the product, if `weights` is one."""
+
     def stored(values: Tensor) -> Tensor:
         return pad_columns(values.to(card.device, torch.float32)).contiguous()
 
@@ -58,7 +61,7 @@ def _linear(linear: Linear, precision: Precision, card: Card) -> FusedLinear:
 
     transposed = by_output(_pad_sections(linear.weight.to(card.device), linear.input_sections).T)
     return FusedLinear(
-        forward=split_matrix(interleaved(transposed).T, precision, card, inputs),
+        forward=split_matrix(interleaved(transposed).T.contiguous(), precision, card, inputs),
         backward=split_matrix(transposed, precision, card, outputs) if inputs else None,
         bias=interleaved(by_output(linear.bias)).float().contiguous(),
         geometry=None if linear.geometry is None else by_output(linear.geometry.T).float().contiguous(),

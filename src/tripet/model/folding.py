@@ -1,6 +1,6 @@
 """Fold a checkpoint's weights, in float64, into the fewest operations that give the same function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import torch
@@ -13,26 +13,45 @@ from tripet.ops.protocol import LAYER_NORM_EPSILON, AffineNorm, Linear, Norm, Pr
 from tripet.ops.zbl import zbl_table
 
 
-def fold(checkpoint: Checkpoint, target: str, prepare: Callable[[Weights], object]) -> Network:
-    """The network for one energy target. `prepare` takes each piece at once, so float64 copies never pile up."""
-    folder, hypers, radii = _Folder(checkpoint, target, prepare), checkpoint.hypers, checkpoint.covalent_radii
+def fold(
+    checkpoint: Checkpoint, targets: Mapping[str, str], device: torch.device, prepare: Callable[[Weights], object]
+) -> Network:
+    """The network for these heads' targets. `prepare` takes each piece at once, so float64 copies never pile up."""
+    folder, hypers = _Folder(checkpoint, device, prepare), checkpoint.hypers
+    radii = checkpoint.covalent_radii
+    composition = checkpoint.targets[targets["energy"]].composition
+    assert composition is not None
     return Network(
         hypers=hypers,
         first_messages=prepare(Table(folder.tensor("edge_embedder.weight"), "neighbor_element")),
         conditioning=prepare(folder.conditioning()) if hypers.system_conditioning else None,
         layers=tuple(folder.layer(index) for index in range(hypers.num_gnn_layers)),
-        composition=checkpoint.energies[target].composition,
+        readouts={head: folder.readouts(target, head == "energy") for head, target in targets.items()},
+        composition=composition,
         zbl=None if radii is None else zbl_table(checkpoint.elements, radii),
         reach=hypers.cutoff if radii is None else max(hypers.cutoff, 2 * radii.max().item()),
     )
 
 
+def last_layer(checkpoint: Checkpoint, target: str, kind: str, readout: int) -> tuple[Tensor, Tensor]:
+    """The weight and bias that end a "node" or "edge" head. Their name ends in that of the target's one block."""
+    prefix, weights = f"{kind}_last_layers.{target}.{readout}.", checkpoint.weights
+    (name,) = {name.rpartition(".")[0] for name in weights if name.startswith(prefix)}
+    return weights[f"{name}.weight"].detach().double(), weights[f"{name}.bias"].detach().double()
+
+
+def energy_projection(checkpoint: Checkpoint, target: str, kind: str, readout: int) -> Projection:
+    weight, bias = last_layer(checkpoint, target, kind, readout)
+    scale = checkpoint.targets[target].scales[0].item()
+    return Projection(scale * weight[0], scale * bias.item())
+
+
 class _Folder:
-    def __init__(self, checkpoint: Checkpoint, target: str, prepare: Callable[[Weights], object]) -> None:
-        self._checkpoint, self._hypers, self._target, self._prepare = checkpoint, checkpoint.hypers, target, prepare
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, prepare: Callable[[Weights], object]) -> None:
+        self._checkpoint, self._hypers, self._device, self._prepare = checkpoint, checkpoint.hypers, device, prepare
 
     def tensor(self, name: str) -> Tensor:
-        return self._checkpoint.weights[name].detach().to(torch.float64, copy=True)
+        return self._checkpoint.weights[name].detach().to(self._device, copy=True).double()
 
     def conditioning(self) -> Table:
         """The vector that is added to the nodes, for every charge and spin."""
@@ -45,24 +64,31 @@ class _Folder:
     def layer(self, index: int) -> Layer:
         hypers, name = self._hypers, f"gnn_layers.{index}"
         residual = hypers.featurizer_type == "residual"
-        node_table = combine = readout = None
-        if residual or index == 0:
-            node_table = self._prepare(Table(self.tensor(f"node_embedders.{index}.weight"), "element"))
+        table = self.tensor(f"node_embedders.{index}.weight") if residual or index == 0 else None
+        first, table = self._block(f"{name}.trans.layers.0", table)
+        later = (self._block(f"{name}.trans.layers.{a}", None)[0] for a in range(1, hypers.num_attention_layers))
+        combine = None
         if not residual:
             norm = self._norm(f"combination_norms.{index}", "LayerNorm")
             hidden = replace(
                 _after_norm(self._linear(f"combination_mlps.{index}.0"), norm), norm=None, input_sections=2
             )
             combine = self._silu_mlp(hidden, self._linear(f"combination_mlps.{index}.2"))
-        if residual or index == hypers.num_gnn_layers - 1:
-            readout = Readout(*(self._head(kind, index if residual else 0) for kind in ("node", "edge")))
         return Layer(
-            node_table=node_table,
+            node_table=None if table is None else self._prepare(Table(table, "element")),
             compress=self._silu_mlp(self._edge_input(index), self._linear(f"{name}.compress.2")),
-            blocks=tuple(self._block(f"{name}.trans.layers.{a}") for a in range(hypers.num_attention_layers)),
+            blocks=(first, *later),
             combine=combine,
-            readout=readout,
         )
+
+    def readouts(self, target: str, is_energy: bool) -> tuple[Readout, ...]:
+        def head(kind: str, index: int) -> Head:
+            name = f"{kind}_heads.{target}.{index}"
+            mlp = self._silu_mlp(self._linear(f"{name}.0"), replace(self._linear(f"{name}.2"), activation="silu"))
+            projection = energy_projection(self._checkpoint, target, kind, index) if is_energy else None
+            return Head(mlp, projection and self._prepare(projection))
+
+        return tuple(Readout(head("node", index), head("edge", index)) for index in range(self._hypers.readouts))
 
     def _edge_input(self, index: int) -> Linear:
         """`compress.0`: its geometry part becomes 4 wide, and its element part a table. The first has no other."""
@@ -71,15 +97,17 @@ class _Folder:
         of_geometry, of_element, of_message = compress.weight.tensor_split([width, 2 * width], dim=1)
         elements = self.tensor(f"{name}.neighbor_embedder.weight" if index else "edge_embedder.weight")
         bias = elements @ of_element.T + of_geometry @ embedder.bias + compress.bias
-        return Linear(of_message.contiguous(), bias, geometry=of_geometry @ embedder.weight)
+        return Linear(compress.name, of_message.contiguous(), bias, geometry=of_geometry @ embedder.weight)
 
-    def _block(self, name: str) -> Block:
+    def _block(self, name: str, table: Tensor | None) -> tuple[Block, Tensor | None]:
+        """If the nodes start here, from `table`, it comes back in the coordinates that the block takes."""
         hypers, prepare = self._hypers, self._prepare
         pre_norm = hypers.transformer_type == "PreLN"
         norms = self._norm(f"{name}.norm_attention"), self._norm(f"{name}.norm_mlp")
         qkv, output = self._linear(f"{name}.attention.input_linear"), self._linear(f"{name}.attention.output_linear")
+        hidden = self._linear(f"{name}.mlp.w_in")
         if pre_norm:
-            qkv = _after_norm(qkv, norms[0])
+            qkv, hidden = _after_norm(qkv, norms[0]), _after_norm(hidden, norms[1])
         query, key, value = _row_sizes(qkv).chunk(3)
         logit_scale = 1 / ((hypers.d_pet // hypers.num_heads) ** 0.5 * hypers.attention_temperature)
         balance, value = _power_of_two((key / query).sqrt()), _power_of_two(value)
@@ -89,42 +117,56 @@ class _Folder:
         if hypers.d_node != hypers.d_pet:
             expansion = self._linear(f"{name}.center_expansion")
             if pre_norm:
-                expansion = Linear(expansion.weight @ output.weight, expansion.weight @ output.bias + expansion.bias)
-            wide_node = WideNode(
-                contraction=prepare(self._linear(f"{name}.center_contraction")),
-                expansion=prepare(expansion),
-                mlp=self._feed_forward(f"{name}.center_mlp", self._norm(f"{name}.norm_center_features")),
-            )
-        return Block(
+                bias = expansion.weight @ output.bias + expansion.bias
+                expansion = replace(expansion, weight=expansion.weight @ output.weight, bias=bias)
+            wide_node, table = self._wide_node(name, expansion, table)
+        block = Block(
             qkv=prepare(qkv),
             attention_output=prepare(output),
-            mlp=self._feed_forward(f"{name}.mlp", norms[1] if pre_norm else None),
+            mlp=self._feed_forward(hidden, self._linear(f"{name}.mlp.w_out")),
             post_norms=None if pre_norm else (prepare(norms[0]), prepare(norms[1])),
             wide_node=wide_node,
         )
+        return block, table
 
-    def _feed_forward(self, name: str, norm: AffineNorm | None) -> Mlp:
-        hidden, output = self._linear(f"{name}.w_in"), self._linear(f"{name}.w_out")
-        if norm:
-            hidden = _after_norm(hidden, norm)
+    def _wide_node(self, name: str, expansion: Linear, table: Tensor | None) -> tuple[WideNode, Tensor | None]:
+        """A node that has just started is a table row plus an expansion, so it spans few of its d_node dimensions.
+
+        In an orthogonal basis of that span an RMSNorm is unchanged, and the widest product is several times shorter.
+        """
+        contraction, lift, norm = (
+            self._linear(f"{name}.center_contraction"),
+            None,
+            self._norm(f"{name}.norm_center_features"),
+        )
+        hidden = _after_norm(self._linear(f"{name}.center_mlp.w_in"), norm)
+        width, span = self._hypers.d_node, self._hypers.d_pet + len(self._checkpoint.elements) + 1
+        if table is not None and not norm.norm.centred and span <= width // 2:
+            # On the host, where QR needs no start-up of a solver library.
+            basis = torch.linalg.qr(torch.cat([expansion.weight, table.T, expansion.bias[:, None]], dim=1).cpu())[0]
+            stretch = (width / span) ** 0.5  # Keeps the mean square, which is now over fewer values.
+            up, down = basis.to(table) * stretch, basis.to(table).T / stretch
+            table, expansion = (
+                table @ down.T,
+                replace(expansion, weight=down @ expansion.weight, bias=down @ expansion.bias),
+            )
+            contraction, hidden = (replace(layer, weight=layer.weight @ up) for layer in (contraction, hidden))
+            lift = self._prepare(Linear(f"{name}.center_lift", up, up.new_zeros(width)))
+        mlp = self._feed_forward(hidden, self._linear(f"{name}.center_mlp.w_out"))
+        return WideNode(self._prepare(contraction), self._prepare(expansion), mlp, lift), table
+
+    def _feed_forward(self, hidden: Linear, output: Linear) -> Mlp:
         if self._hypers.activation == "SiLU":
             return self._silu_mlp(hidden, output)
         value = _power_of_two(_row_sizes(hidden).chunk(2)[0])
         hidden = replace(_scale_rows(hidden, torch.cat([1 / value, torch.ones_like(value)])), activation="gated")
         return Mlp(self._prepare(hidden), self._prepare(replace(output, weight=output.weight * value)))
 
-    def _head(self, kind: str, index: int) -> Head:
-        target = self._target
-        name, scale = f"{kind}_heads.{target}.{index}", self._checkpoint.energies[target].scale
-        last = self._linear(f"{kind}_last_layers.{target}.{index}.{target}___0")
-        mlp = self._silu_mlp(self._linear(f"{name}.0"), replace(self._linear(f"{name}.2"), activation="silu"))
-        return Head(mlp, self._prepare(Projection(scale * last.weight[0], scale * last.bias.item())))
-
     def _silu_mlp(self, hidden: Linear, output: Linear) -> Mlp:
         return Mlp(self._prepare(replace(hidden, activation="silu")), self._prepare(output))
 
     def _linear(self, name: str) -> Linear:
-        return Linear(self.tensor(f"{name}.weight"), self.tensor(f"{name}.bias"))
+        return Linear(name, self.tensor(f"{name}.weight"), self.tensor(f"{name}.bias"))
 
     def _norm(self, name: str, kind: str | None = None) -> AffineNorm:
         gain = self.tensor(f"{name}.weight")
@@ -134,7 +176,7 @@ class _Folder:
 
 
 def _after_norm(linear: Linear, norm: AffineNorm) -> Linear:
-    return Linear(linear.weight * norm.gain, linear.weight @ norm.bias + linear.bias, norm.norm)
+    return Linear(linear.name, linear.weight * norm.gain, linear.weight @ norm.bias + linear.bias, norm.norm)
 
 
 # A channel of Q can be scaled against K's, and one of V or of a gated value against the next layer's column,

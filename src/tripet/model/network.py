@@ -21,6 +21,8 @@ class WideNode:
     expansion: object
     """Under PreLN it includes the attention's output layer."""
     mlp: Mlp
+    lift: object | None
+    """From the few coordinates that a node starts in, to all of d_node."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,8 @@ class Block:
 @dataclass(frozen=True)
 class Head:
     mlp: Mlp
-    projection: object
+    projection: object | None
+    """Only an energy's last layer runs in the network; the others act on pooled features."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,6 @@ class Layer:
     blocks: tuple[Block, ...]
     combine: Mlp | None
     """The feedforward featurizer's. The residual featurizer averages."""
-    readout: Readout | None
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ class Network:
     first_messages: object
     conditioning: object | None
     layers: tuple[Layer, ...]
+    readouts: dict[str, tuple[Readout, ...]]
+    """By head. The residual featurizer has one after each layer, the feedforward featurizer one in all."""
     composition: Tensor
     zbl: Tensor | None
     reach: float

@@ -1,32 +1,57 @@
 """PET's wiring over the ops, for every device and precision."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic
 
-from tripet.model.network import Block, Layer, Mlp, Network, Readout
+from torch import Tensor
+
+from tripet.model.network import Block, Layer, Mlp, Network
 from tripet.ops.protocol import Ops, Rows
 
 
-def run_network(network: Network, ops: Ops[Rows]) -> None:
-    """Leave the network's share of each atom's energy with `ops`."""
+@dataclass(frozen=True)
+class State(Generic[Rows]):
+    """What passes from one stage to the next. Only `reverse`, the reversed edges' tokens, comes from other atoms."""
+
     nodes: Any = None
-    messages = ops.look_up(network.first_messages)
-    for layer in network.layers:
-        nodes, edges = transform(network, layer, ops, nodes, messages)
-        if layer.combine:
-            edges = messages = _mlp(layer.combine, ops, ops.pair_with_reverse(edges), add=(messages, edges))
-        elif layer is not network.layers[-1]:
-            messages = ops.average_with_reverse(messages, edges)
-        if layer.readout:
-            read_out(layer.readout, ops, nodes, edges)
+    messages: Rows | None = None
+    edges: Any = None
+    reverse: Rows | None = None
 
 
-def transform(network: Network, layer: Layer, ops: Ops[Rows], nodes: Rows, messages: Rows) -> tuple[Rows, Rows]:
-    """One GNN layer up to the exchange along edges. In it, an atom needs only its own tokens."""
+def stage_count(network: Network) -> int:
+    """A stage is a GNN layer with the exchange along edges before it. The feedforward featurizer ends with one more."""
+    return len(network.layers) + (network.hypers.featurizer_type == "feedforward")
+
+
+def run_stage(
+    network: Network, stage: int, ops: Ops[Rows], state: State[Rows], pooled: Mapping[str, Tensor] | None
+) -> State[Rows]:
+    """With `pooled`, any readout adds to the energy and fills these heads' features, (atoms, readouts, features)."""
+    messages = pass_messages(network, stage - 1, ops, state) if stage else None
+    if stage == len(network.layers):
+        _read_out(network, 0, ops, state.nodes, messages, pooled)
+        return State()
+    nodes, edges = _transform(network, network.layers[stage], ops, state.nodes, messages)
+    if network.layers[stage].combine:
+        return State(nodes, messages, edges)
+    _read_out(network, stage, ops, nodes, edges, pooled)
+    return State(None, messages, edges)
+
+
+def pass_messages(network: Network, layer: int, ops: Ops[Rows], state: State[Rows]) -> Rows:
+    """The messages after a layer, from those before it and its edge tokens."""
+    messages = ops.look_up(network.first_messages) if state.messages is None else state.messages
+    if combine := network.layers[layer].combine:
+        return _mlp(combine, ops, ops.pair_with_reverse(state.edges, state.reverse), add=(messages, state.edges))
+    return ops.average_with_reverse(messages, state.edges, state.reverse)
+
+
+def _transform(network: Network, layer: Layer, ops: Ops[Rows], nodes: Rows, messages: Rows | None) -> tuple[Rows, Rows]:
     if layer.node_table is not None:
         nodes = ops.look_up(layer.node_table)
-    # The first messages are a table, folded into the first layer's bias.
-    edges = _mlp(layer.compress, ops, None if layer is network.layers[0] else messages)
+    edges = _mlp(layer.compress, ops, messages)  # The first layer's messages are folded into its bias.
     for block in layer.blocks:
         nodes, edges = _block(block, ops, nodes, edges, network.hypers.num_heads)
     if network.conditioning is not None:
@@ -34,9 +59,19 @@ def transform(network: Network, layer: Layer, ops: Ops[Rows], nodes: Rows, messa
     return nodes, edges
 
 
-def read_out(readout: Readout, ops: Ops[Rows], nodes: Rows, edges: Rows) -> None:
-    node, edge = readout.node, readout.edge
-    ops.read_out(_mlp(node.mlp, ops, nodes), node.projection, _mlp(edge.mlp, ops, edges), edge.projection)
+def _read_out(
+    network: Network, index: int, ops: Ops[Rows], nodes: Rows, edges: Any, pooled: Mapping[str, Tensor] | None
+) -> None:
+    if pooled is None:
+        return
+    for head in dict.fromkeys(["energy", *pooled]):
+        node, edge = network.readouts[head][index].node, network.readouts[head][index].edge
+        inputs = (nodes, edges) if head == "energy" else (ops.detached(nodes), ops.detached(edges))
+        node_features, edge_features = _mlp(node.mlp, ops, inputs[0]), _mlp(edge.mlp, ops, inputs[1])
+        if head == "energy":
+            ops.read_out(node_features, node.projection, edge_features, edge.projection)
+        if head in pooled:
+            ops.pool(pooled[head][:, index], node_features, edge_features)
 
 
 def _block(block: Block, ops: Ops[Rows], nodes: Rows, edges: Rows, heads: int) -> tuple[Rows, Rows]:
@@ -49,7 +84,7 @@ def _block(block: Block, ops: Ops[Rows], nodes: Rows, edges: Rows, heads: int) -
         node_values = ops.linear(node_values, block.attention_output)
     if wide:
         nodes = ops.linear(node_values, wide.expansion, add=(nodes,))
-        node_values = _mlp(wide.mlp, ops, nodes, add=(nodes,))
+        node_values = _mlp(wide.mlp, ops, nodes, add=(ops.linear(nodes, wide.lift) if wide.lift else nodes,))
     return node_values, _update_tokens(block, ops, edges, edge_values)
 
 

@@ -10,9 +10,6 @@ K_BLOCK = 64
 FP16_TOP_EXPONENT = 14
 """A block's largest value is scaled into [2^14, 2^15), just under FP16's limit."""
 
-BF16_PART_STEP = 256.0
-"""Each BF16 part is stored this much larger than the one before, so that small parts do not underflow."""
-
 
 @dataclass(frozen=True)
 class Precision:
@@ -25,10 +22,16 @@ class Precision:
     part_format: str
     parts: int = 1
     bands: int = 1
+    step: float = 1.0
+    """Each part is stored this much larger than the one before, so that small parts do not underflow."""
 
     @property
     def is_native(self) -> bool:
         return self.part_format in ("fp64", "fp32")
+
+    @property
+    def part_bytes(self) -> int:
+        return 2 if self.part_format in ("fp16", "bf16") else 4
 
     @property
     def terms(self) -> tuple[tuple[int, int], ...]:
@@ -43,8 +46,8 @@ PRECISIONS = {
         Precision("fp64", "fp64"),
         Precision("fp32", "fp32"),
         Precision("fp16x3", "fp16", parts=2, bands=2),
-        Precision("tf32x3", "tf32", parts=2, bands=2),
-        Precision("bf16x9", "bf16", parts=3, bands=5),
+        Precision("tf32x3", "tf32", parts=2, bands=2, step=2.0**11),
+        Precision("bf16x9", "bf16", parts=3, bands=5, step=2.0**8),
         Precision("tf32", "tf32"),
     )
 }

@@ -5,7 +5,10 @@ from importlib.util import find_spec
 import torch
 
 from tripet.errors import InputError
-from tripet.numerics.precisions import Precision, named_precision
+from tripet.numerics.precisions import named_precision
+from tripet.numerics.strategy import Arithmetic
+
+_HAS_TRITON = find_spec("triton") is not None
 
 
 def select_device(device: str | torch.device | None) -> torch.device:
@@ -24,17 +27,22 @@ def select_device(device: str | torch.device | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
 
 
-def select_precision(name: str, device: torch.device) -> Precision:
-    obstacle = _kernel_obstacle(device) if device.type == "cuda" else None
-    if name == "auto":
-        name = "fp16x3" if device.type == "cuda" and not obstacle else "fp32"
-    precision = named_precision(name)
-    if obstacle and not precision.is_native:
-        raise InputError(f"precision {name} on a GPU needs {obstacle}; fp32 and fp64 run without")
-    return precision
+def select_arithmetic(precision: str, strategy: str | None, device: torch.device) -> Arithmetic:
+    has_kernels = supports_kernels(device)
+    strategy = strategy or ("performant" if precision == "auto" else "eager")
+    chosen = named_precision(("fp16x3" if has_kernels else "fp32") if precision == "auto" else precision)
+    if device.type == "cuda" and not has_kernels and not chosen.is_native:
+        raise InputError(
+            f"precision {precision} on a GPU needs compute capability 8.0 or higher and the triton package; "
+            "fp32 and fp64 run without"
+        )
+    return Arithmetic(chosen, strategy, capability_of(device))
 
 
-def _kernel_obstacle(device: torch.device) -> str | None:
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        return "compute capability 8.0 or higher"
-    return None if find_spec("triton") else "the triton package"
+def capability_of(device: torch.device) -> int:
+    major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    return 10 * major + minor
+
+
+def supports_kernels(device: torch.device) -> bool:
+    return capability_of(device) >= 80 and _HAS_TRITON

@@ -4,18 +4,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tripet.numerics.precisions import BF16_PART_STEP, FP16_TOP_EXPONENT, K_BLOCK, Precision
+from tripet.numerics.precisions import FP16_TOP_EXPONENT, K_BLOCK, Precision
 
 
 def fp16_unit(largest: Tensor) -> Tensor:
     """The power of two to divide by, so that `largest` lands in FP16's top binade. Always a normal number."""
-    exponent = (largest.float().view(torch.int32) >> 23).clamp(min=FP16_TOP_EXPONENT + 1)
+    exponent = (largest.view(torch.int32) >> 23).clamp(min=FP16_TOP_EXPONENT + 1)
     return ((exponent - FP16_TOP_EXPONENT) << 23).view(torch.float32)
 
 
 def round_to_tf32(x: Tensor) -> Tensor:
     """Round to 10 mantissa bits, ties away from zero."""
-    return ((x.float().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+    return torch.where(x.isnan(), x, ((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32))
 
 
 def stored_parts(x: Tensor, precision: Precision) -> list[Tensor]:
@@ -27,9 +27,7 @@ def stored_parts(x: Tensor, precision: Precision) -> list[Tensor]:
         else:
             part = x.to(torch.float16 if precision.part_format == "fp16" else torch.bfloat16)
         parts.append(part)
-        x = x - part.to(x.dtype)
-        if precision.part_format == "bf16":
-            x = x * BF16_PART_STEP
+        x = (x - part) * precision.step
     return parts
 
 
@@ -41,8 +39,7 @@ def split(x: Tensor, precision: Precision, block: int | None = K_BLOCK) -> list[
     if precision.part_format == "fp16" and x.numel():
         unit = fp16_unit(_block_maxima(x, block or x.shape[-1]))
         return [part.float() * unit for part in stored_parts(x / unit, precision)]
-    step = BF16_PART_STEP if precision.part_format == "bf16" else 1.0
-    return [part.float() / step**index for index, part in enumerate(stored_parts(x, precision))]
+    return [part.float() / precision.step**index for index, part in enumerate(stored_parts(x, precision))]
 
 
 def _block_maxima(x: Tensor, block: int) -> Tensor:

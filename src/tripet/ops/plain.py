@@ -1,7 +1,7 @@
 """The operations in plain torch: the CPU path, the float64 reference, and the check on the kernels' gradients."""
 
-from collections.abc import Sequence
-from dataclasses import fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from tripet.numerics.emulation import product
 from tripet.numerics.precisions import Precision
 from tripet.ops.edges import Edges
 from tripet.ops.indexing import gather, sum_into
-from tripet.ops.protocol import LAYER_NORM_EPSILON, Key, Norm, Weights
+from tripet.ops.protocol import LAYER_NORM_EPSILON, Key, Linear, Norm, Weights
 
 _ACTIVATIONS = {"none": lambda x: x, "silu": functional.silu, "gated": functional.glu}
 
@@ -21,37 +21,53 @@ def storage_dtype(precision: Precision) -> torch.dtype:
     return torch.float64 if precision.name == "fp64" else torch.float32
 
 
-def prepare(weights: Weights, precision: Precision, device: torch.device) -> Weights:
+def prepare(weights: Weights, dtype: torch.dtype, device: torch.device) -> Weights:
+    if isinstance(weights, Linear) and weights.input_sections == 2:
+        own, reverse = weights.weight.chunk(2, dim=1)
+        weights = replace(weights, weight=torch.stack([own + reverse, own - reverse]) / 2)
     values = {field.name: getattr(weights, field.name) for field in fields(weights)}
-    tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
-    moved: dict[str, Any] = {name: value.to(device, storage_dtype(precision)) for name, value in tensors.items()}
+    moved: dict[str, Any] = {name: value.to(device, dtype) for name, value in values.items() if torch.is_tensor(value)}
     return replace(weights, **moved)
 
 
-class PlainOps:
-    """See `Ops` for what each method means. The readouts add up in `energies`."""
+@dataclass(frozen=True)
+class _Pairs:
+    """An edge sees [a, b] and its reverse [b, a]. Products with a + b and a - b serve both, at half the work."""
 
-    def __init__(self, edges: Edges, element_rows: Tensor, condition_rows: Tensor, precision: Precision) -> None:
-        self._edges, self._precision, self._atoms = edges, precision, len(element_rows)
+    sums: Tensor
+    differences: Tensor
+    order: Tensor | None
+    """The edges of the pairs, and then their reverses. None if the reverses are another part's."""
+
+
+class PlainOps:
+    """See `Ops` for what each method means. It adds to `energies`, and to the gradients of the tensors in `edges`."""
+
+    def __init__(self, edges: Edges, keys: Mapping[Key, Tensor], energies: Tensor, precision: Precision) -> None:
+        self._edges, self._keys, self._energies, self._precision = edges, keys, energies, precision
         self._geometry = edges.geometry.to(storage_dtype(precision))
-        self._keys: dict[Key, Tensor] = {
-            "element": element_rows,
-            "neighbor_element": element_rows[edges.neighbors],
-            "condition": condition_rows,
-        }
-        self._groups = _TokenGroups(edges, self._atoms, storage_dtype(precision))
-        self.energies = edges.geometry.new_zeros(self._atoms)
+        self._groups = _TokenGroups(edges, len(energies), storage_dtype(precision))
+        self._totals: list[Tensor] = []
 
     def look_up(self, table: Any, add: Tensor | None = None) -> Tensor:
         rows = gather(table.rows, self._keys[table.key])
         return rows if add is None else rows + add
 
-    def linear(self, x: Tensor | None, weights: Any, add: Sequence[Tensor] = ()) -> Tensor:
+    def linear(self, x: Tensor | _Pairs | None, weights: Any, add: Sequence[Tensor] = ()) -> Tensor:
         bias = weights.bias
         if weights.geometry is not None:
             bias = torch.addmm(gather(bias, self._keys["neighbor_element"]), self._geometry, weights.geometry.T)
         if x is None:
             return _ACTIVATIONS[weights.activation](bias)
+        if isinstance(x, _Pairs):
+            even = product(x.sums, weights.weight[0].T, self._precision).add_(bias)
+            odd = product(x.differences, weights.weight[1].T, self._precision)
+            y = (
+                even + odd
+                if x.order is None
+                else _permute(torch.cat([even + odd, even - odd]), x.order.argsort(), x.order)
+            )
+            return _ACTIVATIONS[weights.activation](y)
         if weights.norm:
             x = _normalized(x, weights.norm)
         y = _ACTIVATIONS[weights.activation](product(x, weights.weight.T, self._precision).add_(bias))
@@ -72,17 +88,47 @@ class PlainOps:
         node_outputs, edge_outputs = self._groups.join(outputs).split([len(nodes), len(edges)])
         return node_outputs, edge_outputs
 
-    def pair_with_reverse(self, edges: Tensor) -> Tensor:
-        pairs = torch.cat([edges, _permute(edges, self._edges.reverse, self._edges.reverse)], dim=1)
-        return _normalized(pairs, Norm(centred=True, epsilon=LAYER_NORM_EPSILON))
+    def pair_with_reverse(self, edges: Tensor, reverse: Tensor | None) -> Any:
+        order = None
+        if reverse is None:
+            others = self._edges.reverse
+            first = (torch.arange(len(others), device=others.device) < others).nonzero()[:, 0]
+            order = torch.cat([first, others[first]])
+            edges, reverse = _permute(edges, order, order.argsort()).split([len(first)] * 2)
+        a, b = _normalized(torch.cat([edges, reverse], dim=1), Norm(True, LAYER_NORM_EPSILON)).chunk(2, dim=1)
+        return _Pairs(a + b, a - b, order)
 
-    def average_with_reverse(self, messages: Tensor, edges: Tensor) -> Tensor:
-        return (messages + _permute(edges, self._edges.reverse, self._edges.reverse)) / 2
+    def average_with_reverse(self, messages: Tensor, edges: Tensor, reverse: Tensor | None) -> Tensor:
+        return (messages + (_permute(edges, *[self._edges.reverse] * 2) if reverse is None else reverse)) / 2
 
     def read_out(self, nodes: Tensor, node_weights: Any, edges: Tensor, edge_weights: Any) -> None:
         per_node = (nodes @ node_weights.weight).double() + node_weights.bias
-        per_edge = ((edges @ edge_weights.weight).double() + edge_weights.bias) * self._edges.log_weights.exp()
-        self.energies = self.energies + per_node + sum_into(self._atoms, self._edges.centres, per_edge)
+        energies = per_node + self._sum_edges((edges @ edge_weights.weight).double()[:, None] + edge_weights.bias)[:, 0]
+        self._energies += energies.detach()
+        self._totals.append(energies.sum())
+
+    @torch.no_grad()
+    def pool(self, out: Tensor, nodes: Tensor, edges: Tensor) -> None:
+        sums = self._sum_edges(functional.pad(edges, (0, 1), value=1))
+        out.copy_(torch.cat([nodes, sums[:, :-1], torch.ones_like(nodes[:, :1]), sums[:, -1:]], dim=1))
+
+    def detached(self, rows: Tensor) -> Tensor:
+        return rows.detach()
+
+    def input(self, values: Tensor, of_edges: bool) -> Tensor:
+        return values.detach().requires_grad_()
+
+    def output(self, rows: Tensor) -> Tensor:
+        return rows.detach()
+
+    def backward(self, seeds: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor]) -> list[Tensor | None]:
+        roots = [*seeds, *((total, torch.ones_like(total)) for total in self._totals)]
+        roots = [(rows, gradient) for rows, gradient in roots if rows.requires_grad]
+        torch.autograd.backward([rows for rows, _ in roots], [gradient for _, gradient in roots])
+        return [rows.grad for rows in inputs]
+
+    def _sum_edges(self, values: Tensor) -> Tensor:
+        return sum_into(len(self._energies), self._edges.centres, values * self._edges.log_weights.exp()[:, None])
 
 
 class _TokenGroups:

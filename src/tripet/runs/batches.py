@@ -5,14 +5,11 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-from tripet.cli import BAD_INPUT
+from tripet.errors import BAD_INPUT
 from tripet.files.output import Output
 from tripet.files.reading import read_entries
 from tripet.runs.rounds import MakeJob, Task, work_round
 from tripet.runs.session import UNFINISHED, Session
-
-# Enough to keep a GPU busy, and little enough for the engine to take in one call.
-_SHARE_ATOMS = {"cpu": 256, "cuda": 4096}
 
 
 @dataclass
@@ -103,7 +100,7 @@ class _Queue:
     def _refill(self) -> list[Task]:
         ranks = self._session.team.size
         active = [task for task in self._window.values() if task.entry is not None]
-        room = ranks * _SHARE_ATOMS[self._session.potential.device.type] - sum(task.size for task in active)
+        room = ranks * self._session.potential.batch_atoms - sum(task.size for task in active)
         while (task := self._next) and (task.size <= room or len(active) < ranks):
             active.append(task)
             room -= task.size

@@ -1,6 +1,6 @@
-"""Rows of activations, and the record from which the backward pass runs."""
+"""Rows of activations, the streams that they live on, and the slots where their gradients gather."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,11 +13,20 @@ from torch import Tensor
 class Lane:
     """The nodes or the edges. Their kernels run on separate streams, since only attention joins them."""
 
-    capacity: int
+    count: int
+    """Rows to make room for. Only `live_rows` of them, a number on the device, are computed."""
     live_rows: Tensor
     expected_rows: int
     """What tiles are chosen for. It depends on the atoms alone, so bits do not depend on capacities."""
     stream: torch.cuda.Stream | None
+
+    @property
+    def capacity(self) -> int:
+        return max(1, self.count)
+
+    def holding(self, values: Tensor) -> Tensor:
+        """`values`, or a placeholder if there are none: kernels need an address."""
+        return values if self.count else self.empty(values.shape[1])
 
     def active(self) -> AbstractContextManager[Any]:
         return torch.cuda.stream(self.stream) if self.stream else nullcontext()
@@ -52,18 +61,6 @@ class FusedRows:
     lane: Lane
     slot: Slot | None
     """None if the rows do not depend on the positions."""
-
-
-class Tape:
-    def __init__(self) -> None:
-        self._steps: list[Callable[[], None]] = []
-
-    def record(self, step: Callable[[], None]) -> None:
-        self._steps.append(step)
-
-    def run_backward(self) -> None:
-        while self._steps:
-            self._steps.pop()()
 
 
 @contextmanager

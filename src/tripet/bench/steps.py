@@ -1,0 +1,101 @@
+"""Run one case: check each contender's forces against float64, then time it."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+
+import tripet
+from tripet.ase import PETCalculator
+from tripet.bench import peer
+from tripet.bench.cases import Case
+from tripet.bench.timing import moving_call, peak_memory_gib, reset_peak_memory, seconds, time_calls
+from tripet.numerics.selection import select_device
+
+_TOLERANCES = {"tf32": 2e-2, "upet": 2e-3}
+_TOLERANCE = 1e-4
+"""RMS force error over RMS force (or 0.1 eV/Å). It catches a wrong result; the accuracy gate is far finer."""
+
+_CHECKED_STRUCTURES = 32
+_ADAPTER_CALLS = 25
+_PEER_BATCH_SIZES = (32, 128, 512)
+
+
+def run_case(
+    name: str, case: Case, precisions: Sequence[str], settings: dict[str, Any], with_peer: bool, budget: float
+) -> Iterator[dict[str, Any]]:
+    """A row for each precision, and one for upet. `settings` are for `tripet.load`; `budget` is in seconds a row."""
+    settings = settings | {"memory_budget": settings.get("memory_budget") or case.memory_budget}
+    device, model = select_device(settings.get("device")), case.load_model(settings.get("version"))
+    cell = case.cell()
+    sample = [cell] if isinstance(cell, Atoms) else cell[:_CHECKED_STRUCTURES]
+    exact = tripet.load(model, **settings | {"precision": "fp64", "memory_budget": None}).evaluate(sample)
+    reference = np.tile(np.concatenate([result.forces for result in exact]), (math.prod(case.repeat), 1))
+    work = case.single_structure() if isinstance(cell, Atoms) else cell
+    for contender in [*precisions, *["upet"] * (with_peer and case.fits_peer)]:
+        others, start = reset_peak_memory(device), time.perf_counter()
+        if contender == "upet":
+            calculator = peer.upet_calculator(model, device, (settings.get("variants") or {}).get("energy"))
+        else:
+            calculator = PETCalculator(model, precision=contender, **settings)
+            contender = calculator.potential.precision
+        row: dict[str, Any] = {"case": name, "contender": contender, "load_s": time.perf_counter() - start}
+        row["emulated"] = device.type == "cpu" and contender not in ("fp64", "fp32", "upet")
+        row["atoms"] = len(work) if isinstance(work, Atoms) else sum(map(len, work))
+        row |= measure(calculator, contender, work, reference, case.breathes, budget)
+        yield row | {"peak_gib": peak_memory_gib(device, others)}
+        del calculator
+
+
+def run_adapters(
+    name: str, case: Case, precisions: Sequence[str], settings: dict[str, Any]
+) -> Iterator[dict[str, Any]]:
+    from tripet.bench.adapters import measure_adapters
+
+    atoms, model = case.single_structure(), case.load_model(settings.get("version"))
+    for precision in precisions:
+        times = measure_adapters(tripet.load(model, precision=precision, **settings), atoms, _ADAPTER_CALLS)
+        for adapter, milliseconds in times.items():
+            yield {"case": f"{name} {precision}", "atoms": len(atoms), "contender": adapter, "mean_ms": milliseconds}
+
+
+def measure(
+    calculator: Any, contender: str, work: Atoms | list[Atoms], reference: np.ndarray, breathes: bool, budget: float
+) -> dict[str, Any]:
+    """Without times if the forces are wrong."""
+    start = time.perf_counter()
+    checked = [work] if isinstance(work, Atoms) else work[:_CHECKED_STRUCTURES]
+    forces = np.concatenate([calculator.get_forces(atoms) for atoms in checked])
+    row: dict[str, Any] = {"first_call_s": time.perf_counter() - start, "force_error": _rms(forces - reference)}
+    row["correct"] = row["force_error"] <= _TOLERANCES.get(contender, _TOLERANCE) * max(_rms(reference), 0.1)
+    if not row["correct"]:
+        return row
+    if contender == "upet":
+        is_one = isinstance(work, Atoms)
+        return row | (
+            time_calls(moving_call(work, calculator, breathes), budget) if is_one else _best_batches(calculator, work)
+        )
+    potential = calculator.potential
+    if isinstance(work, Atoms):
+        row |= time_calls(moving_call(work, calculator, breathes), budget)
+    else:
+        row |= time_calls(lambda: seconds(lambda: potential.evaluate(work)), budget, warm_up=1)
+    return row | {"neighbor_searches": potential.neighbor_rebuilds} | potential.statistics
+
+
+def _best_batches(calculator: Any, structures: list[Atoms]) -> dict[str, Any]:
+    def run(size: int, count: int) -> None:
+        for first in range(0, min(count, len(structures)), size):
+            calculator.calculator.compute_energy(structures[first : first + size], compute_forces_and_stresses=True)
+
+    run(_PEER_BATCH_SIZES[0], 4 * _PEER_BATCH_SIZES[0])
+    times = {size: 1e3 * seconds(lambda: run(size, len(structures))) for size in _PEER_BATCH_SIZES}  # noqa: B023
+    best = min(times, key=lambda size: times[size])
+    return {"mean_ms": times[best], "median_ms": times[best], "calls": 1, "batch_size": best}
+
+
+def _rms(values: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(values**2))) if values.size else 0.0

@@ -1,0 +1,64 @@
+"""Benchmark results as a terminal table."""
+
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_STEP = {"case": "", "atoms": ",", "contender": "", "mean_ms": ".2f", "gain": ".2f"}
+_COLUMNS = {
+    "steps": _STEP | {"first_call_s": ".1f", "peak_gib": ".2f", "neighbor_searches": "", "force_error": ".1e"},
+    "drop-in": _STEP | {"force_error": ".1e"},
+    "adapters": _STEP,
+    "gemm": {
+        "shape": "",
+        "method": "",
+        "tflops": ".0f",
+        "gain": ".2f",
+        "rms_error": ".1e",
+        "max_error": ".1e",
+        "bias": "+.0e",
+    },
+}
+_HEADINGS = {"mean_ms": "ms/call", "first_call_s": "first s", "peak_gib": "peak GiB", "neighbor_searches": "searches"}
+_BASELINES = ("upet", "unconverted", "engine", "cuBLAS fp32")
+_NOTES = {
+    "steps": "Whole calls, neighbour searches included. Gain is upet's median over the mean. Force errors are RMS, in "
+    "eV/Å, against float64.",
+    "drop-in": "Forward and backward, without the neighbour search. Force errors are RMS, in eV/Å, against float64.",
+    "adapters": "Whole calls. Gain is over the bare engine.",
+    "gemm": "Shapes are rows, depth, width. Errors are relative to the float64 product's RMS.",
+}
+
+
+def print_results(results: dict[str, Any]) -> None:
+    columns, rows = _COLUMNS[results["benchmark"]], results["rows"]
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for name, style in columns.items():
+        table.add_column(
+            _HEADINGS.get(name, name.replace("_", " ")), justify="right" if style else "left", overflow="fold"
+        )
+    for row in rows:
+        values = row | {"gain": gain(row, rows)}
+        cells = ["-" if values.get(name) is None else format(values[name], style) for name, style in columns.items()]
+        table.add_row(*map(Text, cells))
+    console = Console(markup=False, highlight=False)
+    console.width = max(console.width, 110)
+    console.print(", ".join(f"{name} {value}" for name, value in results["hardware"].items()), table, sep="\n")
+    console.print(_NOTES[results["benchmark"]])
+    for row in rows:
+        if not row.get("correct", True):
+            console.print(f"{row['case']}: the forces of {row['contender']} are wrong, so it was not timed.")
+
+
+def gain(row: dict[str, Any], rows: list[dict[str, Any]]) -> float | None:
+    """Over the baseline of the same case or shape. Emulation on a CPU is no speed-up, and gets none."""
+    own = row.get("mean_ms", row.get("ms"))
+    for other in rows:
+        same_work = all(other.get(key) == row.get(key) for key in ("case", "shape"))
+        if same_work and other is not row and other.get("contender", other.get("method")) in _BASELINES:
+            baseline = other.get("median_ms", other.get("mean_ms", other.get("ms")))
+            return baseline / own if baseline and own and not row.get("emulated") else None
+    return None

@@ -1,0 +1,62 @@
+"""Time whole force calls as a user makes them."""
+
+import gc
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from ase import Atoms
+
+STEP_LENGTH = 0.01
+"""In Å, the RMS distance that an atom moves between calls: about that of real dynamics."""
+
+_WARM_UP_CALLS = 3
+_MOST_CALLS = 200
+_STRAIN_PER_CALL = 2e-4
+
+
+def moving_call(atoms: Atoms, calculator: Any, breathes: bool = False) -> Callable[[], float]:
+    """A function that moves every atom at a constant seeded velocity, then gives the seconds `get_forces` takes."""
+    atoms = atoms.copy()
+    atoms.calc = calculator
+    velocities = np.random.default_rng(0).normal(0, STEP_LENGTH / 3**0.5, atoms.positions.shape)
+
+    def call() -> float:
+        atoms.positions += velocities
+        if breathes:
+            atoms.set_cell(atoms.cell * (1 - _STRAIN_PER_CALL), scale_atoms=True)
+        return seconds(lambda: (atoms.get_forces(), breathes and atoms.get_stress()))
+
+    return call
+
+
+def seconds(function: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def time_calls(call: Callable[[], float], budget: float, warm_up: int = _WARM_UP_CALLS) -> dict[str, Any]:
+    """At least two timed calls, and more until `budget` seconds are spent."""
+    for _ in range(warm_up):
+        call()
+    times = [call(), call()]
+    while sum(times) < budget and len(times) < _MOST_CALLS:
+        times.append(call())
+    return {"mean_ms": 1e3 * float(np.mean(times)), "median_ms": 1e3 * float(np.median(times)), "calls": len(times)}
+
+
+def reset_peak_memory(device: torch.device) -> int:
+    """Gives the bytes that others hold now, to subtract from the peak."""
+    gc.collect()
+    if device.type != "cuda":
+        return 0
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    return torch.cuda.memory_allocated(device)
+
+
+def peak_memory_gib(device: torch.device, others: int) -> float | None:
+    return (torch.cuda.max_memory_allocated(device) - others) / 2**30 if device.type == "cuda" else None

@@ -1,0 +1,69 @@
+"""`tripet models`: list, describe and download models."""
+
+import argparse
+import shutil
+from pathlib import Path
+
+from tripet.checkpoint import hub
+from tripet.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", metavar="ACTION")
+    actions.add_parser("list", help="published and cached models (the default)")
+    describe = actions.add_parser("describe", help="what a checkpoint holds")
+    describe.add_argument("model", help="a checkpoint file, a published name, or demo")
+    download = actions.add_parser("download", help="fetch a published model, and print its path")
+    download.add_argument("model", help="such as pet-mad-s, for its newest version, or pet-mad-s-v1.5.0")
+    download.add_argument("-o", "--output", type=Path, metavar="FOLDER", help="also copy it there, to take offline")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.action == "describe":
+        _describe(arguments.model)
+    elif arguments.action == "download":
+        print(_download(arguments.model, arguments.output))
+    else:
+        _list()
+    return 0
+
+
+def _list() -> None:
+    cached = hub.cached_models()
+    try:
+        published = hub.published_models()
+    except InputError as error:
+        published = {}
+        print(f"Listing only what is here, since {error}.")
+    print(f"{'demo':28}built in; for tests, not for science")
+    for model, version in sorted({*cached, *published}):
+        print(f"{f'{model}-v{version}':28}{cached.get((model, version), 'not downloaded')}")
+
+
+def _describe(model: str) -> None:
+    from ase.data import chemical_symbols
+
+    from tripet.checkpoint.reader import read_checkpoint
+    from tripet.engine.heads import Llpr
+
+    path = hub.locate(model)
+    checkpoint = read_checkpoint(path)
+    facts = {
+        "file": path,
+        "fingerprint": checkpoint.fingerprint,
+        "elements": " ".join(chemical_symbols[number] for number in checkpoint.elements),
+        "targets": ", ".join(checkpoint.targets),
+        "uncertainty": ", ".join(name for name in checkpoint.targets if Llpr(checkpoint, name).exists) or "none",
+    }
+    for name, value in (facts | vars(checkpoint.hypers)).items():
+        print(f"{name:28}{value}")
+
+
+def _download(model: str, folder: Path | None) -> Path:
+    path = hub.locate(model, refresh=True)
+    if folder is None:
+        return path
+    folder.mkdir(parents=True, exist_ok=True)
+    with path.open("rb") as source, (folder / path.name).open("xb") as copy:
+        shutil.copyfileobj(source, copy)
+    return folder / path.name

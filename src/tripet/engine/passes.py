@@ -1,0 +1,129 @@
+"""Run the network forward and backward: over all atoms at once, or part by part."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tripet.engine.partition import EdgeExchange
+from tripet.model.network import Network
+from tripet.model.wiring import State, pass_messages, run_stage, stage_count
+from tripet.ops.protocol import Graph, Ops, Part
+
+_Recording = tuple[Ops[Any], State[Any], State[Any]]
+"""One stage of one part, ready to be differentiated: its ops, inputs and outputs."""
+
+
+def run_whole(network: Network, graph: Graph, pooled: Mapping[str, Tensor], gradients: bool) -> None:
+    with torch.set_grad_enabled(gradients):
+        ops = graph.ops()
+        state: State[Any] = State()
+        for stage in range(stage_count(network)):
+            state = run_stage(network, stage, ops, state, pooled)
+    if gradients:
+        ops.backward([], [])
+
+
+class PartwisePass:
+    """Within a stage an atom needs only its own tokens, so only edge tokens are kept for all atoms, once a layer.
+
+    Unless told to `keep` activations, the backward pass recomputes each stage of each part. It rebuilds the messages
+    from the edge tokens too, since keeping them would nearly double the memory.
+    """
+
+    def __init__(
+        self, network: Network, graph: Graph, parts: list[Part], exchange: EdgeExchange, pooled: Mapping[str, Tensor]
+    ) -> None:
+        self._network, self._graph, self._parts, self._exchange, self._pooled = network, graph, parts, exchange, pooled
+        self._last = stage_count(network) - 1
+        self._edges: list[Tensor] = []
+        self._nodes: dict[tuple[int, int], Tensor | None] = {}
+        self._messages: dict[int, Tensor | None] = {}
+        self._kept: dict[tuple[int, int], _Recording] = {}
+
+    def run(self, gradients: bool, keep: bool) -> None:
+        for stage in range(self._last):
+            self._forward(stage, record=gradients and keep, read_out=keep or not gradients)
+        if gradients:
+            self._backward()
+        else:
+            for index in range(len(self._parts)):
+                self._stage(self._last, index, self._messages.pop(index, None), record=False, read_out=True)
+
+    def _forward(self, stage: int, record: bool, read_out: bool) -> None:
+        tokens = self._graph.new_edge_rows(self._exchange.rows)
+        for index, part in enumerate(self._parts):
+            ops, inputs, outputs = self._stage(stage, index, self._messages.pop(index, None), record, read_out)
+            tokens[self._exchange.own(part)] = ops.output(outputs.edges)
+            self._nodes[stage + 1, index], self._messages[index] = (
+                None if rows is None else ops.output(rows) for rows in (outputs.nodes, outputs.messages)
+            )
+            if record:
+                self._kept[stage, index] = ops, inputs, outputs
+            del ops, inputs, outputs  # Frees this part's activations before the next part makes its own.
+        self._exchange.fill_copies(tokens)
+        self._edges.append(tokens)
+
+    def _backward(self) -> None:
+        exchange, later = self._exchange, None
+        carried: dict[int, tuple[Tensor | None, Tensor | None]] = {}
+        for stage in range(self._last, -1, -1):
+            earlier = self._graph.new_edge_rows(exchange.rows if stage else 0)
+            for index, part in enumerate(self._parts):
+                of_edges = None if later is None else later[exchange.own(part)]
+                gradients = self._differentiate(stage, index, (*carried.pop(index, (None, None)), of_edges))
+                carried[index] = gradients.nodes, gradients.messages
+                if gradients.edges is not None:
+                    earlier[exchange.own(part)] += gradients.edges
+                if gradients.reverse is not None:
+                    earlier[exchange.reverse(part)] += gradients.reverse
+                del of_edges, gradients
+            if stage:
+                exchange.return_gradients(earlier)
+                self._edges.pop()
+            later = earlier
+
+    def _differentiate(self, stage: int, index: int, incoming: tuple[Tensor | None, ...]) -> State[Tensor]:
+        """The gradients of a stage's inputs, from those of its nodes, messages and edges."""
+        if (stage, index) in self._kept:
+            ops, inputs, outputs = self._kept.pop((stage, index))
+        else:
+            messages = self._messages.pop(index, None) if stage == self._last else self._rebuilt_messages(stage, index)
+            ops, inputs, outputs = self._stage(stage, index, messages, record=True, read_out=True)
+        self._nodes.pop((stage, index), None)
+        pairs = zip((outputs.nodes, outputs.messages, outputs.edges), incoming, strict=True)
+        seeds = [(rows, gradient) for rows, gradient in pairs if rows is not None and gradient is not None]
+        given = {name: rows for name, rows in vars(inputs).items() if rows is not None}
+        return State(**dict(zip(given, ops.backward(seeds, list(given.values())), strict=True)))
+
+    def _rebuilt_messages(self, stage: int, index: int) -> Tensor | None:
+        """The messages that `stage` takes: those from before the layer whose exchange it begins with."""
+        messages = None
+        with torch.no_grad():
+            for layer in range(stage - 1):
+                ops = self._graph.ops(self._parts[index])
+                state = self._inputs(ops, layer + 1, self._parts[index], None, messages)
+                messages = ops.output(pass_messages(self._network, layer, ops, state))
+        return messages
+
+    def _stage(self, stage: int, index: int, messages: Tensor | None, record: bool, read_out: bool) -> _Recording:
+        part = self._parts[index]
+        pooled = {head: features[part.atoms] for head, features in self._pooled.items()} if read_out else None
+        with torch.set_grad_enabled(record):
+            ops = self._graph.ops(part)
+            inputs = self._inputs(ops, stage, part, self._nodes.get((stage, index)), messages)
+            return ops, inputs, run_stage(self._network, stage, ops, inputs, pooled)
+
+    def _inputs(
+        self, ops: Ops[Any], stage: int, part: Part, nodes: Tensor | None, messages: Tensor | None
+    ) -> State[Any]:
+        if not stage:
+            return State()
+        tokens = self._edges[stage - 1]
+        return State(
+            nodes=None if nodes is None else ops.input(nodes, of_edges=False),
+            messages=None if messages is None else ops.input(messages, of_edges=True),
+            edges=ops.input(tokens[self._exchange.own(part)], of_edges=True),
+            reverse=ops.input(tokens[self._exchange.reverse(part)], of_edges=True),
+        )

@@ -1,0 +1,60 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from gate import assert_gate, workload
+from oracle import DATA, FULL_SET, read_cases, structure
+
+from tripet.checkpoint.seeded import SHAPES, seeded_checkpoint
+from tripet.engine.potential import open_checkpoint
+
+pytestmark = pytest.mark.gpu
+
+SCHEMES = ("fp16x3", "tf32x3", "bf16x9", "tf32")
+VARIANT_FILES = [
+    file
+    for file in sorted(((FULL_SET or DATA) / "expected").glob("*.json"))
+    if not file.stem.startswith(("pet-", "llpr-"))
+]
+
+
+@pytest.mark.parametrize("name", ["water192", "cantor539", "co_pt111"])
+def test_demo_model(name):
+    errors = assert_gate(f"demo {name}", "demo", workload(name), (*SCHEMES, "fp32"))
+    if name == "water192":
+        assert errors["fp16x3"]["force_rms"] <= 3e-6
+
+
+@pytest.mark.parametrize("file", VARIANT_FILES, ids=lambda file: file.stem)
+def test_fixture_variants(file):
+    path, cases = read_cases(file)
+    assert_gate(file.stem, path, [atoms for atoms, _ in cases[None]], SCHEMES)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_published_shapes(shape):
+    frames = [*map(structure, ["alloy_32", "water_24", "chno_periodic", "molecule"]), *workload("co_pt111", 1)]
+    assert_gate(shape.upper(), seeded_checkpoint(SHAPES[shape]), frames)
+
+
+@pytest.mark.parametrize("factor", [2.0**20, 2.0**-20])
+def test_weights_scaled_against_each_other(factor):
+    checkpoint = open_checkpoint("demo")
+    weights = {name: weight.clone() for name, weight in checkpoint.weights.items()}
+    with torch.no_grad():
+        for name, weight in weights.items():
+            if "input_linear" in name:
+                query, key, value = weight.chunk(3)
+                query *= factor
+                key /= factor
+                value *= factor
+            elif "w_in" in name:
+                weight.chunk(2)[0].mul_(factor)
+            elif name.endswith(("output_linear.weight", "w_out.weight")):
+                weight /= factor
+    errors = assert_gate(f"demo scaled by {factor:g}", replace(checkpoint, weights=weights), workload("water192"))
+    assert errors["fp16x3"]["force_rms"] <= 3e-6
+
+
+def test_in_parts():
+    assert_gate("demo in parts", "demo", [workload("water192", 1)[0].repeat(2)], memory_budget=0.25)

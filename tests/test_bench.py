@@ -1,0 +1,58 @@
+import json
+from dataclasses import replace
+
+import pytest
+from oracle import DATA, checkpoint_path
+
+from tripet.ase import PETCalculator
+from tripet.bench import cases, gemm, peer
+from tripet.cli import main
+
+OWN = ["--model", str(checkpoint_path("solver")), "--structure", str(DATA / "structures/water_24.xyz")]
+
+
+def bench(tmp_path, *arguments):
+    code = main(["bench", *arguments, "--seconds", "0.01", "-o", str(tmp_path / "out.json")])
+    return code, json.loads((tmp_path / "out.json").read_text())["rows"]
+
+
+def test_own_model_and_structure(tmp_path, capsys):
+    code, rows = bench(tmp_path, *OWN, "--precision", "fp32,fp64", "--no-peers")
+    assert code == 0 and [row["contender"] for row in rows] == ["fp32", "fp64"]
+    assert all(row["mean_ms"] > 0 and row["first_call_s"] > 0 and row["force_error"] < 1e-5 for row in rows)
+    assert "water_24.xyz" in capsys.readouterr().out
+    assert bench(tmp_path, *OWN) == (2, rows)
+
+
+def test_wrong_forces_are_not_timed(tmp_path, monkeypatch):
+    sound = PETCalculator.get_forces
+    monkeypatch.setattr(PETCalculator, "get_forces", lambda self, atoms: 1.01 * sound(self, atoms))
+    code, (row,) = bench(tmp_path, *OWN, "--no-peers")
+    assert code == 1 and not row["correct"] and "mean_ms" not in row
+
+
+@pytest.mark.skipif(not peer.is_installed(), reason="needs upet")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["legacy-1536", "mixed-2000"])
+def test_upet_runs_the_same_seeded_model(tmp_path, monkeypatch, name):
+    case = cases.CASES[name]
+    narrow = replace(case.model, d_pet=16, d_node=case.model.d_node // 16, d_head=8, d_feedforward=8)
+    cell = (lambda: cases.mixed_structures(2)) if "mixed" in name else (lambda: case.cell()[:20])
+    monkeypatch.setitem(cases.CASES, name, replace(case, model=narrow, cell=cell, repeat=(1, 1, 1)))
+    code, rows = bench(tmp_path, "--cases", name)
+    assert code == 0 and rows[-1]["contender"] == "upet" and rows[-1]["force_error"] < 1e-4 and rows[-1]["mean_ms"] > 0
+
+
+@pytest.mark.skipif(not peer.is_installed(), reason="needs upet")
+@pytest.mark.filterwarnings("ignore")
+def test_converting_upstreams_network_keeps_its_accuracy(tmp_path):
+    _, rows = bench(tmp_path, "--drop-in", "--model", "demo", *OWN[2:], "--precision", "fp16x3,tf32x3,bf16x9,tf32")
+    errors = {row["contender"]: row["force_error"] / rows[0]["force_error"] for row in rows}
+    assert errors.pop("tf32") > 50 and max(errors.values()) <= 1.5
+
+
+def test_gemm_reports_errors_and_no_emulated_times(tmp_path, monkeypatch):
+    monkeypatch.setattr(gemm, "CPU_SHAPES", [(128, 64, 128)])
+    rows = {row["method"]: row for row in bench(tmp_path, "--gemm", "--device", "cpu")[1]}
+    assert rows["fp16x3"]["rms_error"] < 3e-7 < 1e-4 < rows["tf32"]["rms_error"]
+    assert [name for name, row in rows.items() if "ms" in row] == ["torch fp32"]

@@ -1,0 +1,46 @@
+"""Each layer imports only from those before it, as docs/architecture.md says."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import tripet
+
+LAYERS = """errors builtin hardware numerics checkpoint graph ops kernels model engine nn ase adapters files runs
+validate bench cli __main__"""
+
+
+def imports():
+    root = Path(tripet.__file__).parent
+    for path in root.rglob("*.py"):
+        layer = path.relative_to(root).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom) and layer != "__init__":
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((layer, f"{prefix}{alias.name}.".split(".")) for alias in node.names)
+
+
+def test_imports_point_one_way():
+    order = LAYERS.split()
+    upward = {
+        (layer, name[1])
+        for layer, name in imports()
+        if name[0] == "tripet" and name[1] in order[order.index(layer) + 1 :]
+    }
+    assert upward == set()
+
+
+def test_only_kernels_import_triton_and_only_bench_the_peers():
+    assert {layer for layer, name in imports() if name[0] == "triton"} == {"kernels"}
+    assert {layer for layer, name in imports() if name[0].startswith(("upet", "metat"))} == {"bench"}
+
+
+def test_help_does_not_wait_for_heavy_imports():
+    script = (
+        "import contextlib, sys; from tripet.cli import _COMMANDS, main\n"
+        "for command in _COMMANDS:\n"
+        "    with contextlib.suppress(SystemExit): main([command, '--help'])\n"
+        "print({'torch', 'ase', 'numpy'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("set()\n")

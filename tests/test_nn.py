@@ -1,0 +1,132 @@
+import copy
+
+import pytest
+import torch
+from fused import DEVICE
+from oracle import checkpoint_path
+from torch import nn
+
+import tripet
+from tripet.errors import InputError
+from tripet.nn import Linear, convert, record_products
+from tripet.numerics.precisions import PRECISIONS
+from tripet.numerics.strategy import Arithmetic
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def network():
+    return nn.Sequential(nn.Linear(64, 128), nn.SiLU(inplace=True), nn.Linear(128, 20, bias=False)).to(DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((5,), (5,)),
+        ((5,), (2, 5, 3)),
+        ((2, 3, 5), (5,)),
+        ((4, 32, 64), (64, 128)),
+        ((2, 1, 3, 5), (4, 5, 6)),
+        ((0, 5), (5, 3)),
+        ((3, 0), (0, 2)),
+    ],
+)
+def test_matmul_follows_torch_in_shape_value_and_gradient(left, right):
+    a, b = (
+        torch.randn(*shape[:-1], 2 * shape[-1], device=DEVICE)[..., ::2].requires_grad_() for shape in (left, right)
+    )
+    ours, theirs = tripet.matmul(a, b, "fp16x3"), (a.double() @ b.double()).float()
+    torch.testing.assert_close(ours, theirs)
+    seed = torch.randn_like(ours)
+    torch.testing.assert_close(torch.autograd.grad(ours, (a, b), seed), torch.autograd.grad(theirs, (a, b), seed))
+
+
+@pytest.mark.parametrize("precision", ["fp16x3", "tf32x3", "bf16x9"])
+def test_first_and_second_derivatives_use_the_same_arithmetic(precision):
+    def force_loss_gradients(model, x):
+        x = x.clone().requires_grad_()
+        (forces,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return [value.float() for value in torch.autograd.grad(forces.square().sum(), list(model.parameters()))]
+
+    model, x = network(), torch.randn(40, 64, device=DEVICE)
+    exact = force_loss_gradients(copy.deepcopy(model).double(), x.double())
+    convert(model, precision)
+    with record_products() as products:
+        torch.testing.assert_close(force_loss_gradients(model, x), exact, atol=1e-6, rtol=1e-5)
+    assert len(products) > 6 and {product.precision for product in products} == {precision}
+
+
+def test_changed_weights_are_always_seen():
+    layer, x = Linear(64, 64, precision="fp16x3", device=DEVICE), torch.randn(64, 64, device=DEVICE)
+    for edit in (lambda: layer.weight.data.mul_(2), lambda: layer.load_state_dict(nn.Linear(64, 64).state_dict())):
+        layer(x)
+        edit()
+        torch.testing.assert_close(layer(x), nn.functional.linear(x, layer.weight, layer.bias))
+
+
+def test_convert_keeps_the_state_and_reports_what_it_left():
+    shared, thin = nn.Linear(16, 16), nn.Linear(4, 16)
+    model = nn.ModuleDict(
+        {
+            "a": shared,
+            "b": shared,
+            "attention": nn.MultiheadAttention(4, 1),
+            "thin": thin,
+            "wide": nn.Linear(16, 16).double(),
+        }
+    )
+    state = model.state_dict(keep_vars=True)
+    report = convert(model, "bf16x9")
+    assert report.converted == ["a"] and set(report.left) == {"attention.out_proj", "thin", "wide"}
+    assert isinstance(model["b"], Linear) and model["b"].precision == "bf16x9"
+    assert list(map(id, state.values())) == list(map(id, model.state_dict(keep_vars=True).values()))
+
+
+def test_under_torch_compile():
+    model, x = network(), torch.randn(40, 64, device=DEVICE, requires_grad=True)
+    convert(model, "tf32x3")
+    compiled = torch.compile(model, fullgraph=True, backend="inductor" if DEVICE.type == "cuda" else "aot_eager")
+    inputs = [x, *model.parameters()]
+    with record_products() as products:
+        gradients = torch.autograd.grad(compiled(x).sum(), inputs)
+    torch.testing.assert_close(gradients, torch.autograd.grad(model(x).sum(), inputs))
+    assert [product.precision for product in products] == ["tf32x3"] * 6
+
+
+@pytest.mark.gpu
+def test_in_a_cuda_graph():
+    model, x, graph = network().requires_grad_(False), torch.randn(256, 64, device=DEVICE), torch.cuda.CUDAGraph()
+    convert(model, "fp16x3")
+    model(x)
+    with torch.cuda.graph(graph):
+        out = model(x)
+    x.normal_()
+    model[0].weight.mul_(3)
+    graph.replay()
+    assert torch.equal(out, model(x))
+
+
+def test_bad_operands_are_named():
+    for a, b, message in [
+        (torch.ones(2, 3), torch.ones(2, 3), "cannot be multiplied"),
+        (torch.ones(2, 2).half(), torch.ones(2, 2), "must be float32"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            tripet.matmul(a, b, "fp16x3")
+    with pytest.raises(InputError, match="unknown precision"):
+        Linear(2, 2, precision="fp4")
+
+
+def test_performant_splits_only_where_it_pays():
+    def choice(name, capability, *shape):
+        return Arithmetic(PRECISIONS[name], "performant", capability).for_product(*shape).name
+
+    assert choice("bf16x9", 90, 256, 1024) == "bf16x9" and choice("bf16x9", 89, 256, 1024) == "fp32"
+    assert choice("fp16x3", 90, 256, 1024, 400_000) == "fp16x3" and choice("fp16x3", 90, 256, 1024, 100) == "fp32"
+    assert choice("fp16x3", 90, 256, 1) == "fp32"
+    for strategy, expected in [(None, "tf32x3"), ("performant", "fp32")]:
+        products = tripet.load(checkpoint_path("solver"), device="cpu", precision="tf32x3", strategy=strategy).products
+        assert len(products) > 10 and {product.precision for product in products} == {expected}
