@@ -23,6 +23,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f"tripet.{_HOMES[name]}"), name)
-    if name in ("ase", "nn"):
+    if name in ("ase", "nn", "validate"):
         return import_module(f"tripet.{name}")
     raise AttributeError(f"module 'tripet' has no attribute {name!r}")

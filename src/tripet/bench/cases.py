@@ -107,7 +107,7 @@ _LARGE = {
     "S-5184": Case(_S, _water, (3, 3, 3)),
     "S-65856": Case(_S, _water, (7, 7, 7), fits_peer=False),
     "S-17280-4GiB": Case(_S, _water, (3, 5, 6), memory_budget=4, fits_peer=False),
-    "S-526848-75GiB": Case(_S, _water, (14, 14, 14), memory_budget=75, fits_peer=False),
+    "S-502656-75GiB": Case(_S, _water, (11, 14, 17), memory_budget=75, fits_peer=False),
 }
 _DEMO = {"demo-192": Case("demo", _water), "demo-539": Case("demo", partial(read_structure, "cantor539"))}
 

@@ -90,8 +90,10 @@ def attention_tiles(head_lanes: int, expected_tokens: int, precision: Precision)
         # These take more registers a value, and only small tiles stay in them.
         tile = AttentionTile(0, 16, 16, max(1, head_lanes // 32))
         return tile, tile
-    if head_lanes > 32:
-        return AttentionTile(64, 64, 64, 4, 168 if head_lanes == 64 else None), AttentionTile(64, 64, 64, 4)
+    if head_lanes > 64:
+        return AttentionTile(0, 32, 32, 4), AttentionTile(0, 32, 32, 4)
+    if head_lanes == 64:
+        return AttentionTile(64, 64, 64, 4, 168), AttentionTile(64, 64, 64, 4)
     if expected_tokens <= 16:
         return AttentionTile(16, 16, 16, 1), AttentionTile(16, 16, 32, 1)
     if expected_tokens <= 28:

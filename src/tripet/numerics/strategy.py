@@ -14,7 +14,7 @@ _WORKSTATION_TENSOR_RATE = 4.0
 THINNEST = 16
 """A narrower operand leaves most of a Tensor Core tile empty."""
 
-_LEAST_STANDALONE_WORK = 4e9
+_LEAST_STANDALONE_WORK = 1e10
 """Multiply-adds that cuBLAS finishes in the time it takes to launch a split product from Python."""
 
 
