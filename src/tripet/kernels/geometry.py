@@ -9,7 +9,7 @@ from torch import Tensor
 from tripet.checkpoint.contents import Hypers
 from tripet.kernels.edges import count_edges, fill_edges, find_reverse
 from tripet.kernels.forces import COLUMNS, sum_edges, sum_near_pairs
-from tripet.kernels.launch import launch
+from tripet.kernels.launch import ceil_div, launch
 from tripet.kernels.pairs import BLOCK, EdgeArrays, Near, System
 from tripet.kernels.radii import find_radii
 from tripet.ops.protocol import Part
@@ -27,7 +27,7 @@ class Totals:
     @staticmethod
     def zeros(atoms: int, edges: int, heads: int, device: torch.device) -> "Totals":
         # One buffer, so one launch clears it. Sizes are multiples of 16 bytes, to keep each array aligned.
-        atoms, edges = triton.cdiv(atoms, 4) * 4, triton.cdiv(edges, 4) * 4
+        atoms, edges = ceil_div(atoms, 4) * 4, ceil_div(edges, 4) * 4
         sizes = [2 * atoms, 2 * edges, 4 * edges, heads * edges]
         nodes, energies, geometry, weights = torch.zeros(sum(sizes), dtype=torch.float32, device=device).split(sizes)
         return Totals(
@@ -95,7 +95,7 @@ class Geometry:
             capacity,
             self._hypers.cutoff_function,
         )
-        launch(find_reverse, triton.cdiv(capacity, BLOCK.value), edges, live_rows)
+        launch(find_reverse, ceil_div(capacity, BLOCK.value), edges, live_rows)
         return edges, live_rows
 
     def table(self, edges: EdgeArrays, totals: Totals, composition: Tensor | None, zbl: Tensor | None) -> Tensor:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -23,10 +24,16 @@ class Card:
     multiprocessors: int
 
     @staticmethod
+    @cache
     def of(device: torch.device) -> "Card":
         if device.type == "cpu":  # Triton's interpreter
             return Card(device, capability=0, multiprocessors=1)
         return Card(device, capability_of(device), torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def ceil_div(count: int, size: int) -> int:
+    """`triton.cdiv` takes microseconds on the host, which add up over a step's launches."""
+    return -(-count // size)
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from tripet.kernels import tiles
 from tripet.kernels.dot import fp16_unit, stored_parts
-from tripet.kernels.launch import Card, launch
+from tripet.kernels.launch import Card, ceil_div, launch
 from tripet.kernels.primitives import INTERPRETED
 from tripet.numerics.precisions import K_BLOCK, Precision
 
@@ -20,7 +20,7 @@ _ROWS = 64 if INTERPRETED else 16
 
 def padded(width: int) -> int:
     """Rows are stored with zeros up to a whole number of K blocks, so that no kernel masks its columns."""
-    return triton.cdiv(width, K_BLOCK) * K_BLOCK
+    return ceil_div(width, K_BLOCK) * K_BLOCK
 
 
 def pad_columns(x: Tensor) -> Tensor:

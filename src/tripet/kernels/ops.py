@@ -14,7 +14,7 @@ from tripet.checkpoint.contents import Hypers
 from tripet.kernels import attention, rowwise, tiles
 from tripet.kernels.epilogue import Epilogue
 from tripet.kernels.geometry import Totals
-from tripet.kernels.launch import launch
+from tripet.kernels.launch import ceil_div, launch
 from tripet.kernels.matrix import Matrix, padded
 from tripet.kernels.pairs import EdgeArrays
 from tripet.kernels.product import multiply
@@ -240,9 +240,7 @@ def _rowwise(kernel: Any, lane: Lane, like: Tensor, *arguments: Any) -> None:
     lanes = triton.next_power_of_2(stride)
     rows, warps = tiles.rowwise_tile(lanes)
     with lane.active():
-        launch(
-            kernel, triton.cdiv(lane.capacity, rows), *arguments, lane.live_rows, stride, rows, lanes, num_warps=warps
-        )
+        launch(kernel, ceil_div(lane.capacity, rows), *arguments, lane.live_rows, stride, rows, lanes, num_warps=warps)
 
 
 def _blank_pair(lanes: tuple[Lane, Lane], width: int) -> tuple[Tensor, ...]:

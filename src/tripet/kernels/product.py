@@ -3,12 +3,11 @@
 from functools import cache
 
 import torch
-import triton
 from torch import Tensor
 
 from tripet.kernels import tiles
 from tripet.kernels.epilogue import Epilogue
-from tripet.kernels.launch import Card, launch
+from tripet.kernels.launch import Card, ceil_div, launch
 from tripet.kernels.matrix import Matrix, pad_columns
 from tripet.kernels.product_portable import portable_product
 from tripet.numerics.precisions import Precision
@@ -48,7 +47,7 @@ def multiply(
         launch(hopper_product, programs, *operands, *arguments, plan, maxnreg=registers, launch_pdl=True)
     else:
         tile = tiles.portable_tile(expected_rows or rows, width, precision, card)
-        programs = triton.cdiv(rows, tile.rows) * (width // tile.columns)
+        programs = ceil_div(rows, tile.rows) * (width // tile.columns)
         shape = tile.rows, tile.columns, tiles.block_depth(precision, card)
         options = {"num_warps": tile.warps, "num_stages": tile.stages}
         launch(portable_product, programs, x, matrix.parts, *arguments, *shape, **options)

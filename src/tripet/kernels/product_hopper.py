@@ -26,9 +26,11 @@ _barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 _load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
+_SWIZZLED = {size: gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8 * size, rank=2) for size in (2, 4)}
+
+
 def describe(matrix: Tensor, rows: int, depth: int) -> TensorDescriptor:
-    layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8 * matrix.element_size(), rank=2)
-    return TensorDescriptor.from_tensor(matrix, [rows, depth], layout)
+    return TensorDescriptor.from_tensor(matrix, [rows, depth], _SWIZZLED[matrix.element_size()])
 
 
 @gluon.jit(do_not_specialize=["rms_width"])

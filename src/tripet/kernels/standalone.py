@@ -8,7 +8,7 @@ from torch import Tensor
 from tripet.kernels import tiles
 from tripet.kernels.dot import dot, split_rows, transposed
 from tripet.kernels.epilogue import Epilogue
-from tripet.kernels.launch import Card, launch
+from tripet.kernels.launch import Card, ceil_div, launch
 from tripet.kernels.primitives import flag_non_finite
 from tripet.kernels.product import multiply, split_matrix, truncation_loss
 from tripet.numerics.precisions import K_BLOCK, PRECISIONS, Precision
@@ -30,7 +30,7 @@ def standalone_product(a: Tensor, b: Tensor, bias: Tensor | None, precision: Pre
         epilogue = Epilogue(out[0], matrix.units, bias, non_finite=non_finite)
         multiply(a[0], matrix, non_finite.new_full((1,), rows), epilogue)
     else:
-        tile_count = batches * triton.cdiv(rows, _TILE) * triton.cdiv(width, _TILE)
+        tile_count = batches * ceil_div(rows, _TILE) * ceil_div(width, _TILE)
         slices = max(1, min(4 * card.multiprocessors // tile_count, depth // _LEAST_SLICE))
         sums = a.new_empty(slices, batches, rows, width)
         _launch(sums, a, b, bias, non_finite, precision, card, repair=False)
@@ -45,8 +45,8 @@ def _launch(
 ) -> None:
     (slices, batches, rows, width), depth = out.shape, a.shape[2]
     block = tiles.block_depth(precision, card)
-    tile_count = slices * batches * triton.cdiv(rows, _TILE) * triton.cdiv(width, _TILE)
-    sizes = tile_count, batches, rows, width, depth, triton.cdiv(depth, slices * block) * block
+    tile_count = slices * batches * ceil_div(rows, _TILE) * ceil_div(width, _TILE)
+    sizes = tile_count, batches, rows, width, depth, ceil_div(depth, slices * block) * block
     loss = truncation_loss(precision, card, min(depth, block))
     arguments = out, a, b, bias, flag, *sizes, a.stride(), b.stride(), loss, precision, repair, _TILE, block
     launch(strided_product, min(tile_count, 8 * card.multiprocessors), *arguments, num_stages=2)

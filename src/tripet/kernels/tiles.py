@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tripet.kernels.launch import Card
+from tripet.kernels.launch import Card, ceil_div
 from tripet.numerics.precisions import K_BLOCK, Precision
 
 _HOPPER_BYTES_PER_WORKER = 112 * 1024
@@ -27,7 +27,7 @@ class HopperTile:
         column_tiles, slots = width // self.columns, card.multiprocessors * 2 // self.workers
         if depth // self.depth * self.pieces <= self.weight_stages and slots % column_tiles <= slots // 16:
             slots -= slots % column_tiles  # Each program then keeps to one column tile, and loads its weights once.
-        return min(slots, -(-rows // (64 * self.workers)) * column_tiles)
+        return min(slots, ceil_div(rows, 64 * self.workers) * column_tiles)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Turn a user's `device` and `precision` into what will run. Nothing is swapped for what was asked."""
 
+from functools import cache
 from importlib.util import find_spec
 
 import torch
@@ -39,6 +40,7 @@ def select_arithmetic(precision: str, strategy: str | None, device: torch.device
     return Arithmetic(chosen, strategy, capability_of(device))
 
 
+@cache
 def capability_of(device: torch.device) -> int:
     major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
     return 10 * major + minor
