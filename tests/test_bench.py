@@ -56,3 +56,8 @@ def test_gemm_reports_errors_and_no_emulated_times(tmp_path, monkeypatch):
     rows = {row["method"]: row for row in bench(tmp_path, "--gemm", "--device", "cpu")[1]}
     assert rows["fp16x3"]["rms_error"] < 3e-7 < 1e-4 < rows["tf32"]["rms_error"]
     assert [name for name, row in rows.items() if "ms" in row] == ["torch fp32"]
+
+
+def test_profile_lists_the_dearest_kernels_first(tmp_path):
+    times = [row["total_ms"] for row in bench(tmp_path, *OWN, "--profile")[1]]
+    assert len(times) > 5 and times == sorted(times, reverse=True) and times[0] > 0

@@ -17,6 +17,7 @@ from oracle import assert_same, checkpoint_path, structure
 
 import tripet
 from tripet.ase import PETCalculator
+from tripet.checkpoint.seeded import SHAPES, seeded_checkpoint
 from tripet.engine.potential import open_checkpoint
 from tripet.errors import InputError
 
@@ -90,6 +91,16 @@ def test_totals_are_not_rounded_to_fp32():
     work = -(before.forces[0, 0] + after.forces[0, 0]) / 2 * 1e-3
     assert len(atoms) > 10_000 and np.spacing(np.float32(abs(before.energy))) > 1e-3
     assert abs(work) > 1e-4 and after.energy - before.energy == pytest.approx(work, abs=2e-5)
+
+
+def test_more_atoms_than_a_cuda_grid_axis():
+    cell = bulk("Si", cubic=True)
+    cell.rattle(0.05, seed=0)
+    narrow = {"d_pet": 4, "d_node": 8, "d_head": 4, "d_feedforward": 4, "num_heads": 1}
+    potential = tripet.load(seeded_checkpoint(replace(SHAPES["xs"], **narrow, cutoff=3.0)))
+    small, large = potential.evaluate([cell, cell.repeat(21)])
+    assert len(large.forces) == 74_088 and np.abs(small.forces).max() > 1e-3
+    np.testing.assert_allclose(large.forces, np.tile(small.forces, (21**3, 1)), atol=1e-6)
 
 
 def test_stress_without_a_volume(calculator):

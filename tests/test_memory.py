@@ -1,4 +1,7 @@
+from types import SimpleNamespace
+
 import numpy as np
+import psutil
 import pytest
 from oracle import assert_same, checkpoint_path, structure
 
@@ -43,3 +46,9 @@ def test_running_out_says_how_much_is_needed_and_leaves_it_usable():
     with pytest.raises(OutOfMemoryError, match=r"out of memory.*3,000 atoms need [\d.]+ GiB"):
         potential.evaluate([structure("water_24").repeat(5)])
     assert_same(potential.evaluate([structure("dimer")])[0], before, 0)
+
+
+def test_a_search_that_cannot_fit_is_refused_first(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**28))
+    with pytest.raises(OutOfMemoryError, match="out of memory on the host"):
+        tripet.load(checkpoint_path("solver"), device="cpu").evaluate([structure("water_24").repeat(14)])

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import psutil
 import pytest
@@ -13,12 +15,11 @@ from tripet.files.reading import read_structure
 pytestmark = pytest.mark.gpu
 
 
-def test_more_atoms_than_a_grid_axis_and_more_values_than_int32():
-    if torch.cuda.get_device_properties(0).total_memory < 120 * 2**30:
-        pytest.skip("keeping every activation of this system takes about 100 GiB")
+def test_more_values_than_int32():
     cell = bulk("Si", cubic=True)
     cell.rattle(0.05, seed=0)
-    potential = tripet.load(seeded_checkpoint(SHAPES["s"]))
+    # 1.7 million edges with 2,048 hidden gradients each, in about 40 GiB.
+    potential = tripet.load(seeded_checkpoint(replace(SHAPES["s"], d_pet=128, d_feedforward=1024, num_gnn_layers=1)))
     small, large = potential.evaluate([cell, cell.repeat(21)])
     np.testing.assert_allclose(large.forces, np.tile(small.forces, (21**3, 1)), atol=1e-5)
 
@@ -52,7 +53,7 @@ def test_a_changing_edge_count_neither_recompiles_nor_leaks(monkeypatch):
 
     device, host, captures = run(1000)
     monkeypatch.setattr(triton.JITFunction, "_do_compile", lambda *kernel: pytest.fail("a kernel was compiled"))
-    later = run(3000)
+    later = run(9000)
     assert later[0] <= device + 2**22 and later[1] <= host + 2**24 and later[2] == captures
 
 

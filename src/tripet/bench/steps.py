@@ -2,11 +2,13 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from ase import Atoms
+from torch.profiler import ProfilerActivity, profile
 
 import tripet
 from tripet.ase import PETCalculator
@@ -21,6 +23,7 @@ _TOLERANCE = 1e-4
 
 _CHECKED_STRUCTURES = 32
 _ADAPTER_CALLS = 25
+_PROFILED_KERNELS = 12
 _PEER_BATCH_SIZES = (32, 128, 512)
 
 
@@ -60,6 +63,28 @@ def run_adapters(
         times = measure_adapters(tripet.load(model, precision=precision, **settings), atoms, _ADAPTER_CALLS)
         for adapter, milliseconds in times.items():
             yield {"case": f"{name} {precision}", "atoms": len(atoms), "contender": adapter, "mean_ms": milliseconds}
+
+
+def run_profile(name: str, case: Case, precisions: Sequence[str], settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """One call's kernels, or on a CPU its operations, by time. Node and edge kernels overlap."""
+    atoms, model = case.single_structure(), case.load_model(settings.get("version"))
+    for precision in precisions:
+        calculator = PETCalculator(model, precision=precision, **settings)
+        call, on_gpu = moving_call(atoms, calculator, case.breathes), calculator.potential.device.type == "cuda"
+        time_calls(call, budget=0)
+        with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
+            call()
+        times = {
+            (event.key, event.count): event.self_device_time_total if on_gpu else event.self_cpu_time_total
+            for event in profiler.key_averages()
+        }
+        for (kernel, launches), microseconds in Counter(times).most_common(_PROFILED_KERNELS):
+            yield {
+                "case": f"{name} {precision}",
+                "kernel": kernel[:40],
+                "launches": launches,
+                "total_ms": microseconds / 1e3,
+            }
 
 
 def measure(

@@ -12,6 +12,7 @@ _COLUMNS = {
     "steps": _STEP | {"first_call_s": ".1f", "peak_gib": ".2f", "neighbor_searches": "", "force_error": ".1e"},
     "drop-in": _STEP | {"force_error": ".1e"},
     "adapters": _STEP,
+    "profile": {"case": "", "kernel": "", "launches": "d", "total_ms": ".3f"},
     "gemm": {
         "shape": "",
         "method": "",
@@ -28,6 +29,7 @@ _NOTES = {
     "steps": "Whole calls, neighbour searches included. Gain is upet's median over the mean. Force errors are RMS, in "
     "eV/Å, against float64.",
     "drop-in": "Forward and backward, without the neighbour search. Force errors are RMS, in eV/Å, against float64.",
+    "profile": "One call. On a GPU, node and edge kernels overlap, so the times add up to more than the call.",
     "adapters": "Whole calls. Gain is over the bare engine.",
     "gemm": "Shapes are rows, depth, width. Errors are relative to the float64 product's RMS.",
 }

@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode = parser.add_argument_group("other benchmarks").add_mutually_exclusive_group()
     for name, summary in (
         ("gemm", "single matrix products, in each scheme"),
+        ("profile", "the kernels of one call, by time"),
         ("drop-in", "upstream's network under tripet.nn.convert"),
         ("adapters", "each installed engine adapter beside the bare engine"),
     ):
@@ -99,6 +100,8 @@ def _rows(
                 rows = drop_in.run_drop_in(name, case, precisions, settings, arguments.seconds)
             elif arguments.mode == "adapters":
                 rows = steps.run_adapters(name, case, precisions, settings)
+            elif arguments.mode == "profile":
+                rows = steps.run_profile(name, case, precisions, settings)
             else:
                 with_peer = peer.is_installed() and not arguments.no_peers
                 rows = steps.run_case(name, case, precisions, settings, with_peer, arguments.seconds)

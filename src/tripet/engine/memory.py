@@ -6,6 +6,7 @@ import psutil
 import torch
 
 from tripet.checkpoint.contents import Hypers
+from tripet.graph.search import HOST_BYTES_PER_PAIR
 
 GIB = 2**30
 
@@ -54,7 +55,7 @@ def footprint(hypers: Hypers, value_bytes: int, fused: bool) -> Footprint:
         ),
         stage=Cost(size * (node_layer + node_passing), size * (edge_layer + attention + edge_passing + 3 * token)),
         between_stages=Cost(value_bytes * layers * node, value_bytes * (layers + 2) * token + 8),
-        per_candidate=56 if fused else 250,
+        per_candidate=56 if fused else HOST_BYTES_PER_PAIR,
     )
 
 

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 import numpy as np
+import psutil
 import torch
 from ase.geometry import minkowski_reduce
 from torch import Tensor
 from vesin import NeighborList
 
-from tripet.errors import StructureError
+from tripet.errors import OutOfMemoryError, StructureError
 from tripet.graph.batch import Batch
 
 MAX_NEIGHBORS = 8192
@@ -19,6 +20,9 @@ MAX_PAIRS = 2_000_000_000
 
 COINCIDENT_DISTANCE = 1e-6
 """In Å. Closer atoms are taken to be at one point, where forces have no direction."""
+
+HOST_BYTES_PER_PAIR = 250
+"""At the peak of a search, or of the plain ops' geometry."""
 
 _SKEWED = 4.0
 
@@ -93,8 +97,14 @@ def _sorted_pairs(
     periodic = np.any(lattice, axis=1)
     cell, to_original = _reduced_cell(lattice)
     fractions = positions @ np.linalg.inv(cell)
-    if (neighbors := _crowding(fractions, cell, periodic, radius)) > 2 * MAX_NEIGHBORS:
-        raise _too_dense(neighbors, radius, structure)
+    most, total = _crowding(fractions, cell, periodic, radius)
+    if most > 2 * MAX_NEIGHBORS:
+        raise _too_dense(most, radius, structure)
+    # The system would kill the process rather than refuse the memory. Small searches skip the look-up.
+    if (need := total * HOST_BYTES_PER_PAIR) > 2**28 and need > psutil.virtual_memory().available:
+        raise OutOfMemoryError(
+            f"out of memory on the host: {len(positions):,} atoms' pairs need {need / 2**30:.3g} GiB"
+        )
     wraps = np.floor(fractions).astype(np.int64) * periodic
     search = NeighborList(cutoff=radius, full_list=True)
     pairs, shifts = search.compute(positions - wraps @ cell, cell, periodic, "PS", copy=False)
@@ -116,15 +126,16 @@ def _reduced_cell(lattice: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.asarray(reduced), to_original
 
 
-def _crowding(fractions: np.ndarray, cell: np.ndarray, periodic: np.ndarray, radius: float) -> float:
-    """Roughly the most neighbours of any atom, from the fullest bin: cheap even where a search would not be."""
+def _crowding(fractions: np.ndarray, cell: np.ndarray, periodic: np.ndarray, radius: float) -> tuple[float, float]:
+    """Roughly the most neighbours of any atom, and the number of pairs: cheap even where a search would not be."""
     heights = 1 / np.linalg.norm(np.linalg.inv(cell), axis=0)
     side = _sphere_volume(radius) ** (1 / 3)
     bins_per_cell = np.where(periodic, np.maximum(1, np.floor(heights / side)), heights / side)
     bins = np.floor(np.where(periodic, fractions % 1, fractions - fractions.min(axis=0)) * bins_per_cell)
     keys = bins.astype(np.int64) @ np.array([1, 1 << 21, 1 << 42])
-    fullest = np.unique(keys, return_counts=True)[1].max()
-    return float(fullest * np.maximum(1, side * bins_per_cell / heights).prod())
+    members = np.unique(keys, return_counts=True)[1]
+    neighbors = members * np.where(periodic, side * bins_per_cell / heights, 1).clip(min=0.5).prod()
+    return float(neighbors.max()), float(neighbors @ members)
 
 
 def _sphere_volume(radius: float) -> float:
