@@ -102,9 +102,7 @@ def _sorted_pairs(
         raise _too_dense(most, radius, structure)
     # The system would kill the process rather than refuse the memory. Small searches skip the look-up.
     if (need := total * HOST_BYTES_PER_PAIR) > 2**28 and need > psutil.virtual_memory().available:
-        raise OutOfMemoryError(
-            f"out of memory on the host: {len(positions):,} atoms' pairs need {need / 2**30:.3g} GiB"
-        )
+        raise OutOfMemoryError(f"out of memory on the host: {len(positions):,} atoms need {need / 2**30:.3g} GiB")
     wraps = np.floor(fractions).astype(np.int64) * periodic
     search = NeighborList(cutoff=radius, full_list=True)
     pairs, shifts = search.compute(positions - wraps @ cell, cell, periodic, "PS", copy=False)
