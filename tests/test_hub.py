@@ -20,8 +20,8 @@ FILES = {
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests += 1
-        if "/tree/" in self.path:
-            body = json.dumps([{"type": "file", "path": path, "size": 1, "oid": "0"} for path in FILES]).encode()
+        if self.path.startswith("/api/"):
+            body = json.dumps({"id": "lab-cosmo/upet", "siblings": [{"rfilename": path} for path in FILES]}).encode()
         else:
             body = FILES.get("/".join(self.path.split("?")[0].split("/")[-2:]))
         self.send_response(404 if body is None else 200)
@@ -68,6 +68,14 @@ def test_the_default_is_downloaded_once_and_then_needs_no_network(hub, python):
     requests = hub.requests
     assert python("-c", script).stdout == "pet-mad-s-v1.10.0.ckpt solver\n"
     assert hub.requests == requests
+
+
+def test_an_old_cached_version_is_not_taken_for_the_latest(python):
+    script = "import tripet; print(tripet.load(version=VERSION).checkpoint.name)"
+    assert python("-c", script.replace("VERSION", "'1.9.0'")).stdout == "pet-mad-s-v1.9.0.ckpt\n"
+    offline = python("-c", script.replace("VERSION", "'latest'"), HF_HUB_OFFLINE="1")
+    assert offline.stdout == "pet-mad-s-v1.9.0.ckpt\n" and "newest cached version, 1.9.0" in offline.stderr
+    assert python("-c", script.replace("VERSION", "'latest'")).stdout == "pet-mad-s-v1.10.0.ckpt\n"
 
 
 def test_listing_and_downloading_for_an_offline_cluster(python, tmp_path):

@@ -74,7 +74,7 @@ def lose_a_rank():
 def pass_the_gate():
     from gate import assert_gate, workload
 
-    assert_gate("2 ranks", "demo", workload("water192"), distributed=True, device="cuda:0")
+    assert_gate("demo, two ranks on one GPU", "demo", workload("water192"), distributed=True, device="cuda:0")
     print("passed")
 
 

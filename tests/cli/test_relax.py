@@ -16,13 +16,14 @@ from tripet.engine.potential import Potential
 @pytest.mark.parametrize("cell", [False, True])
 def test_a_batch_takes_the_path_of_fire2_on_each_structure(cli, mixture, calculator, cell):
     frames = [mixture[1], mixture[4]] if cell else mixture[:3]
+    most = 20 if cell else 45  # Under random weights a cell goes on to collapse, past the limit on density.
     ase.io.write("in.xyz", frames)
-    run = cli(f"relax in.xyz --fmax 0.1 --steps 45 {'--cell' * cell} -o out.xyz", 1)
+    run = cli(f"relax in.xyz --fmax 0.1 --steps {most} {'--cell' * cell} -o out.xyz", 1)
     steps, backed_up = 0, False
     for atoms, relaxed in zip(frames, ase.io.read("out.xyz", ":"), strict=True):
         atoms.calc = calculator
         optimizer = FIRE2(UnitCellFilter(atoms) if cell else atoms, logfile=None)
-        assert (relaxed.info["converged"], relaxed.info["relax_steps"]) == (optimizer.run(0.1, 45), optimizer.nsteps)
+        assert (relaxed.info["converged"], relaxed.info["relax_steps"]) == (optimizer.run(0.1, most), optimizer.nsteps)
         np.testing.assert_allclose(relaxed.positions, atoms.positions, rtol=0, atol=1e-8)
         np.testing.assert_allclose(relaxed.cell, atoms.cell, rtol=0, atol=1e-8)
         np.testing.assert_allclose(relaxed.get_forces(), atoms.get_forces(), rtol=0, atol=1e-7)

@@ -20,7 +20,7 @@ VARIANT_FILES = [
 
 @pytest.mark.parametrize("name", ["water192", "cantor539", "co_pt111"])
 def test_demo_model(name):
-    errors = assert_gate(f"demo {name}", "demo", workload(name), (*SCHEMES, "fp32"))
+    errors = assert_gate(f"demo, {name}", "demo", workload(name), (*SCHEMES, "fp32"))
     if name == "water192":
         assert errors["fp16x3"]["force_rms"] <= 3e-6
 
@@ -28,13 +28,13 @@ def test_demo_model(name):
 @pytest.mark.parametrize("file", VARIANT_FILES, ids=lambda file: file.stem)
 def test_fixture_variants(file):
     path, cases = read_cases(file)
-    assert_gate(file.stem, path, [atoms for atoms, _ in cases[None]], SCHEMES)
+    assert_gate(f"test checkpoints, the worst: {file.stem}", path, [atoms for atoms, _ in cases[None]], SCHEMES)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_published_shapes(shape):
     frames = [*map(structure, ["alloy_32", "water_24", "chno_periodic", "molecule"]), *workload("co_pt111", 1)]
-    assert_gate(shape.upper(), seeded_checkpoint(SHAPES[shape]), frames)
+    assert_gate(f"seeded XS to XL, the worst: {shape}", seeded_checkpoint(SHAPES[shape]), frames)
 
 
 @pytest.mark.parametrize("factor", [2.0**20, 2.0**-20])
@@ -52,9 +52,11 @@ def test_weights_scaled_against_each_other(factor):
                 weight.chunk(2)[0].mul_(factor)
             elif name.endswith(("output_linear.weight", "w_out.weight")):
                 weight /= factor
-    errors = assert_gate(f"demo scaled by {factor:g}", replace(checkpoint, weights=weights), workload("water192"))
+    errors = assert_gate(
+        f"demo, weights scaled by 2^±20: {factor:g}", replace(checkpoint, weights=weights), workload("water192")
+    )
     assert errors["fp16x3"]["force_rms"] <= 3e-6
 
 
 def test_in_parts():
-    assert_gate("demo in parts", "demo", [workload("water192", 1)[0].repeat(2)], memory_budget=0.25)
+    assert_gate("demo, in parts", "demo", [workload("water192", 1)[0].repeat(2)], memory_budget=0.25)

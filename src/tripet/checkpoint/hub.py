@@ -2,8 +2,9 @@
 
 import os
 import re
+import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from packaging.version import Version
@@ -14,6 +15,7 @@ from tripet.errors import ModelError
 REPOSITORY = "lab-cosmo/upet"
 DEFAULT_MODEL = "pet-mad-s"
 
+_LISTING_SECONDS = 3
 _NAME = re.compile(r"(?P<model>pet-[a-z0-9]+-[a-z]+)(-v(?P<version>\d+\.\d+\.\d+))?")
 
 
@@ -47,11 +49,22 @@ def cached_models() -> dict[tuple[str, str], Path]:
 
 
 def published_models() -> dict[tuple[str, str], str]:
-    """The checkpoints on the hub, by (model, version)."""
-    from huggingface_hub import list_repo_files
+    """The checkpoints on the hub, by (model, version). The answer is kept, to tell later which is the newest."""
+    from huggingface_hub import model_info
 
     with _asking_the_hub("the list of published models could not be fetched"):
-        return _releases(file for file in list_repo_files(REPOSITORY) if file.startswith("models/"))
+        siblings = model_info(REPOSITORY, timeout=_LISTING_SECONDS).siblings or []
+    files = [file.rfilename for file in siblings if file.rfilename.startswith("models/")]
+    with suppress(OSError):  # A cluster's cache may be read-only.
+        _kept_listing().parent.mkdir(parents=True, exist_ok=True)
+        _kept_listing().write_text("\n".join(files))
+    return _releases(files)
+
+
+def _kept_listing() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_ASSETS_CACHE) / "tripet" / "published.txt"
 
 
 @contextmanager
@@ -65,15 +78,24 @@ def _asking_the_hub(failure: str) -> Iterator[None]:
 def _published(model: str, version: str | None, refresh: bool) -> Path:
     from huggingface_hub import hf_hub_download
 
-    cached = {} if refresh else cached_models()
-    if release := _newest(cached, model, version):
-        return cached[release]
+    cached = cached_models()
+    at_hand = None if refresh else _newest(cached, model, version)
+    listed = _releases(_kept_listing().read_text().splitlines()) if _kept_listing().exists() else {}
+    # A cached version may be an old one that was asked for by number, and that is another model than "latest".
+    if at_hand and (version or (at_hand in listed and at_hand == _newest(listed, model, None))):
+        return cached[at_hand]
     wanted = model if version is None else f"{model} version {version}"
     advice = f"fetch it from https://huggingface.co/{REPOSITORY}/tree/main/models and give the file's path as the model"
-    with _asking_the_hub(f"{wanted} could not be downloaded; {advice}"):
-        published = published_models()
-        if release := _newest(published, model, version):
-            return Path(hf_hub_download(REPOSITORY, published[release]))
+    try:
+        with _asking_the_hub(f"{wanted} could not be downloaded; {advice}"):
+            published = published_models()
+            if release := _newest(published, model, version):
+                return cached.get(release) or Path(hf_hub_download(REPOSITORY, published[release]))
+    except ModelError:
+        if not at_hand:
+            raise
+        warnings.warn(f"the hub is out of reach, so {model} is the newest cached version, {at_hand[1]}", stacklevel=2)
+        return cached[at_hand]
     known = [f"{name}-v{number}" for name, number in published if name == model] or {name for name, _ in published}
     raise ModelError(f"{wanted} is not published; there are: {', '.join(sorted(known))}")
 

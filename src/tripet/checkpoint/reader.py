@@ -41,7 +41,7 @@ def _interpret(file: Any, name: str) -> Checkpoint:
     if architecture == "llpr":
         state = file.get("best_model_state_dict") or file.get("model_state_dict") or file["state_dict"]
         own = {key: value for key, value in state.items() if isinstance(value, Tensor) and not key.startswith("model.")}
-        return replace(_interpret(file["wrapped_model_checkpoint"], name), llpr=own)
+        return replace(_interpret(file["wrapped_model_checkpoint"], name), llpr=_copies(own))
 
     dataset = file["model_data"]["dataset_info"].state
     _require_unit("length", dataset["length_unit"], "angstrom", "a")
@@ -61,11 +61,16 @@ def _interpret(file: Any, name: str) -> Checkpoint:
         name=name,
         hypers=hypers,
         elements=elements,
-        weights=weights,
+        weights=_copies(weights),
         targets=targets,
         rms_epsilon=torch.finfo(weights["edge_embedder.weight"].dtype).eps,
         covalent_radii=weights["additive_models.1.covalent_radii"].double() if hypers.zbl else None,
     )
+
+
+def _copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The originals are mapped from the file, which a training run may write again."""
+    return {name: tensor.detach().clone() for name, tensor in tensors.items()}
 
 
 def _require_unit(quantity: str, unit: str | None, *spellings: str) -> None:

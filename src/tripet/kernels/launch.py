@@ -45,7 +45,7 @@ def rehearsal() -> Iterator[None]:
     """Within it, a launch runs nothing, and compiles its kernel on another core."""
     token = _rehearsing.set(True)
     try:
-        with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool, triton.AsyncCompileMode(pool):
+        with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool, triton.AsyncCompileMode(pool):
             yield
     finally:
         _rehearsing.reset(token)
