@@ -24,6 +24,12 @@ def test_own_model_and_structure(tmp_path, capsys):
     assert bench(tmp_path, *OWN) == (2, rows)
 
 
+def test_no_atoms_is_bad_input(tmp_path, capsys):
+    (tmp_path / "none.xyz").write_text("0\n\n")
+    assert main(["bench", "--model", "demo", "--structure", str(tmp_path / "none.xyz")]) == 2
+    assert "has no atoms" in capsys.readouterr().err
+
+
 def test_wrong_forces_are_not_timed(tmp_path, monkeypatch):
     sound = PETCalculator.get_forces
     monkeypatch.setattr(PETCalculator, "get_forces", lambda self, atoms: 1.01 * sound(self, atoms))

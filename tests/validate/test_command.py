@@ -45,6 +45,13 @@ def test_emt_passes_on_the_built_in_workloads(capsys):
     assert all(link.startswith(("#", "data:")) for link in re.findall(r'(?:src|href)="([^"]*)"', page))
 
 
+def test_a_lone_atom_whose_errors_are_all_zero_is_plotted():
+    Path("lone.xyz").write_text("1\n\nCu 0 0 0\n")
+    assert run(f"--calculator {EMT} --structure lone.xyz") == 0
+    assert written().status("gradient", EMT) == "inconclusive"
+    assert "<img" in Path("validation/report.html").read_text()
+
+
 def test_a_failed_check_exits_with_1_and_thresholds_are_copied():
     Path("mine.py").write_text("from validate.faults import flipped")
     Path("limits.toml").write_text("gradient = 0.5")
@@ -66,6 +73,7 @@ def test_a_failed_check_exits_with_1_and_thresholds_are_copied():
         (f"--calculator {EMT} --checks nve,speed", "unknown check 'speed'"),
         (f"--calculator {EMT} --structure missing.xyz", "missing.xyz"),
         (f"--calculator {EMT} --structure cantor539", "cannot compute"),
+        (f"--calculator {EMT} --structure twice.xyz", "atoms 0 and 4 are at the same point"),
         (f"--calculator {EMT} --scan-atoms 99", "no atom 99"),
         (f"--calculator {EMT} --scan-direction 0,0,0", "scan_direction"),
         (f"--calculator {EMT} --gradient-components x", "such as 12z"),
@@ -84,6 +92,7 @@ def test_a_failed_check_exits_with_1_and_thresholds_are_copied():
 def test_bad_input_gives_one_line_and_writes_nothing(options, message, capsys):
     Path("unknown.toml").write_text("force = 1")
     Path("nan.toml").write_text("energy = nan")
+    (crystal() + crystal()).write("twice.xyz")
     for name, version in (("future", 99), ("hollow", 1)):
         Path(f"{name}.json").write_text(json.dumps({"format": "tripet-validation-report", "version": version}))
     assert run(options) == 2

@@ -1,6 +1,7 @@
 """The `tripet` command. Each subcommand's module has `add_arguments` and `run`, and imports torch only in `run`."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -36,6 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)
+    # Otherwise torch's profiler logs each start and stop to the terminal.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     try:
         return arguments.run(arguments)
     except (InputError, OutOfMemoryError, OSError) as error:

@@ -3,7 +3,6 @@
 import argparse
 import json
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -74,7 +73,9 @@ def _cases(arguments: argparse.Namespace, default_suite: str) -> dict[str, "Case
         if arguments.cases or not arguments.model:
             raise InputError("give either --cases, or --model with an optional --structure")
         structure = arguments.structure or "water192"
-        return {Path(structure).name: Case(arguments.model, partial(read_structure, structure))}
+        if not len(atoms := read_structure(structure)):
+            raise InputError(f"{structure} has no atoms")
+        return {Path(structure).name: Case(arguments.model, atoms.copy)}
     names = [name for entry in (arguments.cases or default_suite).split(",") for name in SUITES.get(entry, [entry])]
     if unknown := [name for name in names if name not in CASES]:
         raise InputError(f"unknown case {unknown[0]!r}; choose from {', '.join([*SUITES, *CASES])}")

@@ -1,7 +1,6 @@
 """`tripet validate`"""
 
 import argparse
-import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -67,8 +66,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    # Otherwise torch's profiler logs each start and stop to the terminal.
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     from rich.console import Console
 
     from tripet.validate.output.terminal import show

@@ -6,7 +6,7 @@ import numpy as np
 
 from tripet.errors import StructureError
 from tripet.graph.batch import Batch
-from tripet.graph.search import coincident_atoms
+from tripet.graph.search import refuse_coincident_atoms
 
 COLUMNS = 10
 """A step gives each atom a float64 row: energy, force, and six Voigt components of its share of dE/dstrain.
@@ -35,9 +35,8 @@ def collect(
         rows = table[batch.atoms_of(structure)]
         totals = np.einsum("ac->c", rows)
         if not np.isfinite(totals).all():
-            pair = coincident_atoms(batch, structure)
-            reason = f"atoms {pair[0]} and {pair[1]} are at the same point" if pair else "the result is not finite"
-            raise StructureError(reason, structure)
+            refuse_coincident_atoms(batch.positions[batch.atoms_of(structure)], batch.lattices[structure], structure)
+            raise StructureError("the result is not finite", structure)
         forces = rows[:, 1:4] - totals[1:4] / len(rows) if centre_forces and len(rows) else rows[:, 1:4].copy()
         stress = totals[4:COLUMNS] / volume if volume else None
         uncertainties = rows[:, COLUMNS].copy() if rows.shape[1] > COLUMNS else None

@@ -62,7 +62,7 @@ class Batcher:
         checked = []
         for index, atoms in enumerate(structures):
             try:
-                checked.append((self._element_rows(atoms), *_checked_geometry(atoms), self._condition_row(atoms)))
+                checked.append((self._element_rows(atoms), *checked_geometry(atoms), self._condition_row(atoms)))
             except StructureError as error:
                 raise StructureError(error.reason, index) from None
         rows, lattices, volumes, conditions = zip(*checked, strict=True)
@@ -93,7 +93,7 @@ class Batcher:
         return charge_row * max_spin + _whole_number("spin multiplicity", spin, 1, max_spin) - 1
 
 
-def _checked_geometry(atoms: Atoms) -> tuple[np.ndarray, float]:
+def checked_geometry(atoms: Atoms) -> tuple[np.ndarray, float]:
     """The periodic cell vectors, and the whole cell's volume."""
     if not np.abs(atoms.positions).max(initial=0) < MAX_COORDINATE:
         atom = np.flatnonzero(~(np.abs(atoms.positions) < MAX_COORDINATE).all(axis=1))[0]

@@ -54,12 +54,13 @@ def search_on_host(batch: Batch, radius: float, device: torch.device) -> Candida
     return Candidates(*(torch.from_numpy(array.astype(np.int32)).to(device) for array in arrays))
 
 
-def coincident_atoms(batch: Batch, structure: int) -> tuple[int, int] | None:
-    positions, lattice = batch.positions[batch.atoms_of(structure)], batch.lattices[structure]
+def refuse_coincident_atoms(positions: np.ndarray, lattice: np.ndarray, structure: int | None = None) -> None:
     cell, _ = _reduced_cell(lattice)
     search = NeighborList(cutoff=2 * COINCIDENT_DISTANCE, full_list=False)
     pairs = search.compute(positions, cell, lattice.any(axis=1), "P")[0]
-    return min((tuple(sorted(pair)) for pair in pairs.tolist()), default=None)
+    if len(pairs):
+        first, second = min(map(sorted, pairs.tolist()))
+        raise StructureError(f"atoms {first} and {second} are at the same point", structure)
 
 
 def complete_cells(lattices: np.ndarray) -> np.ndarray:

@@ -9,8 +9,10 @@ import numpy as np
 from ase import Atoms
 from ase.build import add_adsorbate, bulk, fcc111
 
-from tripet.errors import InputError
+from tripet.errors import InputError, StructureError
 from tripet.files.reading import read_structure
+from tripet.graph.batch import checked_geometry
+from tripet.graph.search import refuse_coincident_atoms
 from tripet.validate.candidates import voigt
 from tripet.validate.documents import Data
 
@@ -29,13 +31,17 @@ class Frame:
     def of(cls, name: str, atoms: Atoms) -> "Frame":
         if not len(atoms):
             raise InputError(f"{name} has no atoms")
+        # No calculator can answer for these, so none should be blamed.
+        try:
+            refuse_coincident_atoms(atoms.positions, checked_geometry(atoms)[0])
+        except StructureError as error:
+            raise InputError(f"{name}: {error.reason}") from None
         known = getattr(atoms.calc, "results", {}) if atoms.calc and not atoms.calc.check_state(atoms) else {}
         labels = {key: known.get(key) for key in ("energy", "forces", "stress")}
         if labels["stress"] is not None:
             labels["stress"] = voigt(labels["stress"])
-        numbers = [atoms.positions, atoms.cell.array, *(value for value in labels.values() if value is not None)]
-        if not all(np.isfinite(value).all() for value in numbers):
-            raise InputError(f"{name} has a position, cell or label that is not finite")
+        if not all(np.isfinite(value).all() for value in labels.values() if value is not None):
+            raise InputError(f"{name} has a label that is not finite")
         return cls(name, atoms.copy(), labels)
 
     def rattled(self, size: float, seed: int) -> "Frame":

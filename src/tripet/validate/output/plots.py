@@ -116,12 +116,13 @@ def _gradient(figure: Figure, series: list[_Series], report: Data) -> None:
     kinds = {"forces": ("Largest force error (eV/Å)", "step (Å)"), "stress": ("Largest stress error (eV/Å³)", "strain")}
     kinds = {kind: text for kind, text in kinds.items() if any(kind in one.data for one in series)}
     for axes, (kind, (title, step)) in zip(_line_panels(figure, series, len(kinds)), kinds.items(), strict=True):
+        # Before the curves: if every error is zero, a linear axis would settle on limits that a log axis rejects.
+        axes.set(title=f"{title}; thick: the stable range", xscale="log", yscale="log")
         for one in (one for one in series if kind in one.data):
             steps, errors = np.array(one.data["steps"]), _positive(one.data[kind]["largest_error"])
             stable = np.isin(steps, one.data[kind]["stable_steps"])
             axes.plot(steps, errors, ".-", color=one.colour)
             axes.plot(steps[stable], errors[stable], color=one.colour, linewidth=6, alpha=0.35)
-        axes.set(title=f"{title}; thick: the stable range", xscale="log", yscale="log")
         axes.set_xlabel(f"← rounding          {step}          truncation →")
 
 
