@@ -223,6 +223,15 @@ def test_nothing_is_swapped_for_what_was_asked(options, message):
         tripet.load(MODEL, **options)
 
 
+def test_misused_arguments_are_refused(calculator, potential):
+    with pytest.raises(InputError, match="precision cannot be changed"):
+        calculator.set(precision="fp64")
+    with pytest.raises(InputError, match="variants is a dict"):
+        PETCalculator("demo", variants="pbe0")
+    with pytest.raises(InputError, match="list of structures"):
+        potential.evaluate("water192")
+
+
 def test_it_runs_without_triton_or_the_peers():
     script = (
         "import sys; sys.modules.update(dict.fromkeys(['triton', 'metatrain', 'metatomic', 'metatensor', 'upet']))\n"

@@ -85,6 +85,18 @@ def test_convert_keeps_the_state_and_reports_what_it_left():
     assert list(map(id, state.values())) == list(map(id, model.state_dict(keep_vars=True).values()))
 
 
+@torch.no_grad()
+def test_a_converted_encoder_uses_its_layers_in_inference():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), num_layers=1).eval()
+    x, padding = torch.randn(2, 3, 16), torch.tensor([[False, False, True], [False, False, False]])
+    before = encoder(x, src_key_padding_mask=padding)
+    convert(encoder, "tf32x3")
+    with record_products() as products:
+        after = encoder(x, src_key_padding_mask=padding)
+    assert [product.precision for product in products] == ["tf32x3"] * 2
+    torch.testing.assert_close(after[~padding], before[~padding])
+
+
 def test_under_torch_compile():
     model, x = network(), torch.randn(40, 64, device=DEVICE, requires_grad=True)
     convert(model, "tf32x3")

@@ -76,6 +76,12 @@ class PETCalculator(Calculator):
             uncertainty = settings.uncertainty or (has_llpr and uncertainty_threshold is not None)
             self.potential = Potential(checkpoint, replace(settings, uncertainty=uncertainty))
 
+    def set(self, **parameters: Any) -> dict[str, Any]:
+        """ASE's own would record them, and go on with the old model and precision."""
+        if parameters:
+            raise InputError(f"{', '.join(parameters)} cannot be changed; make a new PETCalculator")
+        return {}
+
     def check_state(self, atoms: Atoms, tol: float = 0.0) -> list[str]:
         """What changed since the last call, compared exactly: several times quicker than ASE's own check."""
         if self.atoms is None:

@@ -50,6 +50,8 @@ class Options:
     distributed: bool = False
 
     def __post_init__(self) -> None:
+        if not isinstance(self.variants, Mapping | None):
+            raise InputError(f"variants is a dict such as {{'energy': 'pbe0'}}, not {self.variants!r}")
         if self.memory_budget is not None and not 0 < self.memory_budget < math.inf:
             raise InputError(f"the memory budget is a positive number of GiB, not {self.memory_budget}")
         if self.non_conservative not in _DIRECT_HEADS:
@@ -126,8 +128,8 @@ class Potential:
 
     def evaluate(self, structures: Iterable[Atoms]) -> list[Result]:
         """One result per structure, in order. A bad structure raises a `StructureError` that holds its index."""
-        if isinstance(structures, Atoms):
-            raise InputError("evaluate takes a list of structures; pass [atoms] for one")
+        if isinstance(structures, Atoms | str | os.PathLike):
+            raise InputError("evaluate takes a list of structures: [atoms] for one, ase.io.iread(path) for a file")
         results: list[Result] = []
         direct_stress = self._targets["stress"] if "stress" in self._direct else None
         for group in self._groups(structures):

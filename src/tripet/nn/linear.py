@@ -60,4 +60,14 @@ def convert(module: nn.Module, precision: str = "auto", strategy: str | None = N
             layer.__class__ = Linear
             Linear.set_arithmetic(layer, precision, strategy)  # type: ignore[arg-type]
             report.converted.append(name)
+    _leave_fused_inference(module)
     return report
+
+
+def _leave_fused_inference(module: nn.Module) -> None:
+    """Without gradients, torch's encoders hand their layers' weights to a native FP32 kernel of their own."""
+    for part in module.modules():
+        if isinstance(part, nn.TransformerEncoderLayer):
+            part.activation_relu_or_gelu = 0
+        elif isinstance(part, nn.TransformerEncoder):
+            part.use_nested_tensor = False
