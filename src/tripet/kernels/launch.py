@@ -1,6 +1,8 @@
 """Launch kernels, or only compile them, and describe the card that they are for."""
 
+import gc
 import os
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -44,8 +46,13 @@ def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
 def rehearsal() -> Iterator[None]:
     """Within it, a launch runs nothing, and compiles its kernel on another core."""
     token = _rehearsing.set(True)
+    # Before 3.11.8, ast.parse fails if a garbage collection lets another thread parse meanwhile (CPython gh-106905).
+    if pauses_collection := gc.isenabled() and sys.version_info < (3, 11, 8):
+        gc.disable()
     try:
         with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool, triton.AsyncCompileMode(pool):
             yield
     finally:
         _rehearsing.reset(token)
+        if pauses_collection:
+            gc.enable()
