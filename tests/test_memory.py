@@ -6,6 +6,7 @@ import pytest
 from oracle import assert_same, checkpoint_path, structure
 
 import tripet
+from tripet.engine import step
 from tripet.errors import OutOfMemoryError
 
 
@@ -19,7 +20,7 @@ def least_budget(model, atoms, **options):
             continue
 
 
-@pytest.mark.parametrize(
+every_kind_of_step = pytest.mark.parametrize(
     ("variant", "options"),
     [
         ("attention2", {}),
@@ -30,6 +31,9 @@ def least_budget(model, atoms, **options):
         ("like_mad_1p5", {"non_conservative": True}),
     ],
 )
+
+
+@every_kind_of_step
 def test_a_small_budget_gives_the_same_answer_in_parts(variant, options):
     atoms, checkpoint = structure("water_24").repeat((2, 1, 1)), tripet.load(checkpoint_path(variant)).checkpoint
     potential, result = least_budget(checkpoint, atoms, precision="fp64", **options)
@@ -38,6 +42,19 @@ def test_a_small_budget_gives_the_same_answer_in_parts(variant, options):
     assert_same(result, expected, 1e-11)
     if "uncertainty" in options:
         np.testing.assert_allclose(result.uncertainties, expected.uncertainties, atol=1e-11)
+
+
+@every_kind_of_step
+def test_a_cpu_keeps_activations_in_parts(variant, options, monkeypatch):
+    atoms = structure("water_24")
+    potential = tripet.load(checkpoint_path(variant), device="cpu", precision="fp64", **options)
+    (whole,) = potential.evaluate([atoms])
+    monkeypatch.setitem(step._LARGEST_PART, "cpu", 2**17)
+    (result,) = potential.evaluate([atoms])
+    assert potential.statistics["parts"] > 2
+    assert_same(result, whole, 1e-11)
+    if "uncertainty" in options:
+        np.testing.assert_allclose(result.uncertainties, whole.uncertainties, atol=1e-11)
 
 
 def test_running_out_says_how_much_is_needed_and_leaves_it_usable():

@@ -109,7 +109,11 @@ _LARGE = {
     "S-17280-4GiB": Case(_S, _water, (3, 5, 6), memory_budget=4, fits_peer=False),
     "S-502656-75GiB": Case(_S, _water, (11, 14, 17), memory_budget=75, fits_peer=False),
 }
-_DEMO = {"demo-192": Case("demo", _water), "demo-539": Case("demo", partial(read_structure, "cantor539"))}
+_DEMO = {
+    "demo-20": Case("demo", _twenty_atoms),
+    "demo-192": Case("demo", _water),
+    "demo-539": Case("demo", partial(read_structure, "cantor539")),
+}
 
 CASES = _HEADLINE | _WIDE | _LARGE | _DEMO
 SUITES = {

@@ -1,5 +1,8 @@
 """How much memory a step takes, and how much there is."""
 
+import ctypes
+import os
+import platform
 from dataclasses import dataclass
 
 import psutil
@@ -12,6 +15,8 @@ GIB = 2**30
 
 _USABLE_SHARE = 0.85
 """Of the free memory. The rest covers the allocator's fragments."""
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,15 @@ def footprint(hypers: Hypers, value_bytes: int, fused: bool) -> Footprint:
         between_stages=Cost(value_bytes * layers * node, value_bytes * (layers + 2) * token + 8),
         per_candidate=56 if fused else HOST_BYTES_PER_PAIR,
     )
+
+
+def reuse_freed_memory() -> None:
+    """glibc would hand a step's memory back to the system, and faulting it in again can take as long as the step."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, GIB)
+        # Setting either stops this one from rising by itself, to the same 32 MiB.
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
 
 
 def free_bytes(device: torch.device) -> int:

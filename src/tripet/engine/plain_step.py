@@ -19,7 +19,7 @@ class PlainStep(Step):
     is_fused = False
 
     def _prepare(self, weights: Weights, precision: Precision) -> object:
-        return prepare(weights, self._dtype, self._device)
+        return prepare(weights, precision, self._device)
 
     def _search(self, batch: Batch, radius: float) -> Candidates:
         return search_on_host(batch, radius, self._device)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tripet.checkpoint.contents import Checkpoint
-from tripet.engine.memory import GIB, footprint, free_bytes
+from tripet.engine.memory import GIB, footprint, free_bytes, reuse_freed_memory
 from tripet.engine.partition import EdgeExchange, cut, parts_between
 from tripet.engine.passes import PartwisePass, run_whole
 from tripet.engine.ranks import Ranks
@@ -23,11 +23,12 @@ from tripet.model.folding import fold
 from tripet.model.network import Network, Readout
 from tripet.numerics.precisions import Precision
 from tripet.numerics.strategy import Arithmetic
+from tripet.ops.affine import packs_weights
 from tripet.ops.plain import storage_dtype
 from tripet.ops.protocol import Graph, Linear, Projection, Weights
 
-_LARGEST_PART = 4 * GIB
-"""Larger parts are no faster."""
+_LARGEST_PART = {"cpu": 3 * GIB // 8, "cuda": 4 * GIB}
+"""Of one stage. On a GPU larger parts are no faster. On a CPU their arrays would be fresh pages at every step."""
 
 _SMALLEST_PART_ATOMS = 8
 
@@ -71,6 +72,8 @@ class Step(ABC):
     ) -> None:
         hypers, device = checkpoint.hypers, resources.device
         self._arithmetic, self._resources, self._device = arithmetic, resources, device
+        if device.type == "cpu":
+            reuse_freed_memory()
         self._dtype = storage_dtype(arithmetic.precision)
         self.footprint = footprint(hypers, self._dtype.itemsize, self.is_fused)
         head_width = hypers.d_pet // hypers.num_heads
@@ -124,9 +127,9 @@ class Step(ABC):
             outputs, inputs = weights.weight.shape
             precision = self._arithmetic.for_product(inputs, outputs)
             self.products.append(Product(weights.name, inputs, outputs, precision.name))
-            # The fused step keeps the parts for each direction.
-            size = 2 * precision.parts * precision.part_bytes if self.is_fused else self._dtype.itemsize
-            self._weight_bytes += inputs * outputs * size
+            size = precision.parts * precision.part_bytes if self.is_fused else self._dtype.itemsize
+            directions = 2 if self.is_fused or packs_weights(precision, self._device) else 1
+            self._weight_bytes += inputs * outputs * size * directions
         return self._prepare(weights, precision)
 
     def _compute(self, graph: Graph, element_rows: Tensor, job: Job, available: int | None) -> Tensor:
@@ -136,7 +139,7 @@ class Step(ABC):
         pooled = {head: torch.zeros(shape, dtype=self._dtype, device=self._device) for head in job.pooled}
         if available is not None:
             available -= 4 * sum(features.nbytes for features in pooled.values())
-        if available is None or (not ranks and self.footprint.whole.of(atoms, len(graph.reverse)) <= available):
+        if available is None or (not ranks and self._runs_whole(atoms, len(graph.reverse), available)):
             self.parts = 1
             run_whole(network, graph, pooled, job.gradients)
         else:
@@ -147,6 +150,10 @@ class Step(ABC):
             dist.all_reduce(table)
             self.bytes_exchanged += table.nbytes
         return table
+
+    def _runs_whole(self, atoms: int, edges: int, available: int) -> bool:
+        is_small = self._device.type == "cuda" or self.footprint.stage.of(atoms, edges) <= _LARGEST_PART["cpu"]
+        return is_small and self.footprint.whole.of(atoms, edges) <= available
 
     def _run_in_parts(
         self, network: Network, graph: Graph, pooled: Mapping[str, Tensor], gradients: bool, available: int
@@ -165,7 +172,8 @@ class Step(ABC):
                 f"out of memory on {self._device}: {size[0]:,} atoms need {need / GIB:.3g} GiB for activations, "
                 f"and {max(available, 0) / GIB:.3g} GiB are available"
             )
-        pieces = 1 if keep else -(-(costs[own.stop] - costs[own.start]) // min(room, _LARGEST_PART))
+        part_bytes = min(room, _LARGEST_PART[self._device.type])
+        pieces = 1 if keep and self._device.type == "cuda" else -(-(costs[own.stop] - costs[own.start]) // part_bytes)
         parts = parts_between(cut(costs, own, pieces), starts)
         PartwisePass(network, graph, parts, exchange, pooled).run(gradients, keep)
         self.parts, self.bytes_exchanged = len(parts), exchange.bytes_sent

@@ -1,7 +1,8 @@
 """The operations in plain torch: the CPU path, the float64 reference, and the check on the kernels' gradients."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ from torch.nn import functional
 
 from tripet.numerics.emulation import product
 from tripet.numerics.precisions import Precision
+from tripet.ops.affine import Affine, make_affine
 from tripet.ops.edges import Edges
 from tripet.ops.indexing import gather, sum_into
-from tripet.ops.protocol import LAYER_NORM_EPSILON, Key, Linear, Norm, Weights
+from tripet.ops.protocol import LAYER_NORM_EPSILON, Activation, Key, Linear, Norm, Weights
 
 _ACTIVATIONS = {"none": lambda x: x, "silu": functional.silu, "gated": functional.glu}
 
@@ -21,13 +23,31 @@ def storage_dtype(precision: Precision) -> torch.dtype:
     return torch.float64 if precision.name == "fp64" else torch.float32
 
 
-def prepare(weights: Weights, dtype: torch.dtype, device: torch.device) -> Weights:
-    if isinstance(weights, Linear) and weights.input_sections == 2:
+@dataclass(frozen=True)
+class PlainLinear:
+    affines: list[Affine]
+    """One for x; or for an edge beside its reverse, one for their sum and one for their difference."""
+    edge_terms: tuple[Tensor, Tensor] | None
+    """An edge's first layer has a bias row per neighbour element, and a weight for its geometry."""
+    norm: Norm | None
+    activation: Activation
+
+
+def prepare(weights: Weights, precision: Precision, device: torch.device) -> object:
+    def stored(values: Tensor) -> Tensor:
+        return values.to(device, storage_dtype(precision))
+
+    if not isinstance(weights, Linear):
+        moved: dict[str, Any] = {name: stored(value) for name, value in vars(weights).items() if torch.is_tensor(value)}
+        return replace(weights, **moved)
+    bias = stored(weights.bias)
+    edge_terms = None if weights.geometry is None else (bias, stored(weights.geometry).T)
+    terms = [(weights.weight, None if edge_terms else bias)]
+    if weights.input_sections == 2:
         own, reverse = weights.weight.chunk(2, dim=1)
-        weights = replace(weights, weight=torch.stack([own + reverse, own - reverse]) / 2)
-    values = {field.name: getattr(weights, field.name) for field in fields(weights)}
-    moved: dict[str, Any] = {name: value.to(device, dtype) for name, value in values.items() if torch.is_tensor(value)}
-    return replace(weights, **moved)
+        terms = list(zip(torch.stack([own + reverse, own - reverse]) / 2, (bias, None), strict=True))
+    affines = [make_affine(stored(weight), bias, precision) for weight, bias in terms if weight.numel()]
+    return PlainLinear(affines, edge_terms, weights.norm, weights.activation)
 
 
 @dataclass(frozen=True)
@@ -38,6 +58,12 @@ class _Pairs:
     differences: Tensor
     order: Tensor | None
     """The edges of the pairs, and then their reverses. None if the reverses are another part's."""
+
+    def through(self, of_sums: Affine, of_differences: Affine) -> Tensor:
+        even, odd = of_sums(self.sums), of_differences(self.differences)
+        if self.order is None:
+            return even + odd
+        return _permute(torch.cat([even + odd, even - odd]), self.order.argsort(), self.order)
 
 
 class PlainOps:
@@ -54,23 +80,15 @@ class PlainOps:
         return rows if add is None else rows + add
 
     def linear(self, x: Tensor | _Pairs | None, weights: Any, add: Sequence[Tensor] = ()) -> Tensor:
-        bias = weights.bias
-        if weights.geometry is not None:
-            bias = torch.addmm(gather(bias, self._keys["neighbor_element"]), self._geometry, weights.geometry.T)
-        if x is None:
-            return _ACTIVATIONS[weights.activation](bias)
+        terms = []
         if isinstance(x, _Pairs):
-            even = product(x.sums, weights.weight[0].T, self._precision).add_(bias)
-            odd = product(x.differences, weights.weight[1].T, self._precision)
-            y = (
-                even + odd
-                if x.order is None
-                else _permute(torch.cat([even + odd, even - odd]), x.order.argsort(), x.order)
-            )
-            return _ACTIVATIONS[weights.activation](y)
-        if weights.norm:
-            x = _normalized(x, weights.norm)
-        y = _ACTIVATIONS[weights.activation](product(x, weights.weight.T, self._precision).add_(bias))
+            terms.append(x.through(*weights.affines))
+        elif x is not None:
+            terms.append(weights.affines[0](_normalized(x, weights.norm) if weights.norm else x))
+        if weights.edge_terms:
+            biases, geometry = weights.edge_terms
+            terms.append(torch.addmm(gather(biases, self._keys["neighbor_element"]), self._geometry, geometry))
+        y = _ACTIVATIONS[weights.activation](reduce(Tensor.add_, terms))
         for residual in add:
             y += residual
         return y

@@ -1,0 +1,24 @@
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+from strategies import seeds
+
+from tripet.numerics.precisions import PRECISIONS
+from tripet.ops.affine import make_affine
+
+widths = st.integers(1, 70)
+
+
+@given(seeds, st.integers(0, 700), widths, widths, st.booleans())
+@example(0, 0, 3, 5, True)
+@example(0, 1, 1, 1, False)
+def test_values_and_gradients_for_any_shape_and_stride(seed, rows, inputs, outputs, has_bias):
+    random = torch.Generator().manual_seed(seed)
+    x, weight, bias, gradient = (
+        torch.randn(shape, generator=random) for shape in ((inputs, rows), (outputs, inputs), outputs, (outputs, rows))
+    )
+    x, gradient = x.T.requires_grad_(), gradient.T
+    y = make_affine(weight, bias if has_bias else None, PRECISIONS["fp32"])(x)
+    exact = x.double() @ weight.double().T + has_bias * bias
+    torch.testing.assert_close(y.double(), exact, atol=2e-5, rtol=0)
+    torch.testing.assert_close(*(torch.autograd.grad(out, x, gradient) for out in (y, exact)), atol=2e-5, rtol=0)
