@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -54,3 +55,9 @@ def test_an_installed_package_runs_the_first_job(source, tmp_path):
     assert str(tmp_path) in run([sys.executable, "-c", "import tripet; print(tripet.__file__)"], tmp_path, **installed)
     run([tmp_path / "site/bin/tripet", *job[1:]], tmp_path, **installed)
     assert abs(ase.io.read(tmp_path / job[-1]).get_forces()).max() < 0.05
+
+
+def test_tables_show_the_committed_data():
+    render = runpy.run_path(str(ROOT / "docs/render.py"))
+    tables = render["tables"]()
+    assert [page.name for page in PAGES if render["rendered"](page, tables) != page.read_text()] == []

@@ -1,0 +1,162 @@
+"""Rebuild the manual's tables and plots from docs/data. A table lies between <!-- NAME --> and <!-- /NAME -->."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from tripet.bench.tables import gain
+from tripet.validate import Report
+from tripet.validate.output.plots import plots
+from tripet.validate.output.tables import markdown
+
+DOCS = Path(__file__).parent
+STUDY = Report.read(DOCS / "data/study.json").data
+Row = dict[str, Any]
+
+
+def rows(name: str) -> list[Row]:
+    return json.loads((DOCS / "data" / f"{name}.json").read_text())["rows"]
+
+
+def table(headings: str, lines: Iterable[Iterable[str]]) -> str:
+    names = headings.split("|")
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in (names, ["---"] * len(names), *lines))
+
+
+def figure(value: float | None) -> str:
+    return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
+
+
+def beside_upet(name: str) -> str:
+    data = rows(name)
+    pairs = zip(data[::2], data[1::2], strict=True)
+    return table(
+        "case|tripet (ms)|upet (ms)|gain|tripet (GiB)|upet (GiB)",
+        (
+            [
+                ours["case"],
+                *map(figure, (ours["mean_ms"], upet["median_ms"])),
+                f"**{gain(ours, data):.1f}×**",
+                *map(figure, (ours["peak_gib"], upet["peak_gib"])),
+            ]
+            for ours, upet in pairs
+        ),
+    )
+
+
+def by_precision() -> str:
+    upet = next(row for row in rows("headline") if (row["case"], row["contender"]) == ("S-17280", "upet"))
+    lines = (
+        [r["contender"], figure(r["mean_ms"]), f"{upet['median_ms'] / r['mean_ms']:.1f}×"] for r in rows("precisions")
+    )
+    return table("precision|ms|gain over upet", lines)
+
+
+def large() -> str:
+    lines = (
+        [r["case"], *map(figure, (r["mean_ms"], 1e3 * r["mean_ms"] / r["atoms"], r["peak_gib"])), str(r["parts"])]
+        for r in rows("large")
+    )
+    return table("case|ms|µs per atom|GiB|parts", lines)
+
+
+def grid(name: str, corner: str, down: str, across: str, cell: Any) -> str:
+    """One row of the table for each value of `down`, and one column for each value of `across`."""
+    data = rows(name)
+    cells = {(str(row[down]), str(row[across])): cell(row, data) for row in data}
+    downs, acrosses = (list(dict.fromkeys(key[axis] for key in cells)) for axis in (0, 1))
+    lines = ([label, *(cells.get((label, column), "") for column in acrosses)] for label in downs)
+    return table("|".join([corner, *acrosses]).replace(" auto", "").replace(".xyz", ""), lines)
+
+
+def timed(row: Row, data: list[Row]) -> str:
+    return figure(row["mean_ms"]) + (f" ({ratio:.2f}×)" if (ratio := gain(row, data)) else "")
+
+
+def overhead(row: Row, data: list[Row]) -> str:
+    return figure(row["mean_ms"]) + (f" ({1 / ratio - 1:+z.0%})" if (ratio := gain(row, data)) else "")
+
+
+def product_errors() -> str:
+    first = [row for row in rows("gemm") if row["shape"] == rows("gemm")[0]["shape"]]
+    lines = ([r["method"], f"{r['rms_error']:.1e}", f"{r['max_error']:.1e}", f"{r['bias']:+.0e}"] for r in first)
+    return table("method|RMS error|largest error|bias", lines)
+
+
+def gate() -> str:
+    groups: dict[str, list[Row]] = {}
+    for line in sorted((DOCS / "data/gate.jsonl").read_text().splitlines()):
+        case = json.loads(line)
+        groups.setdefault(case["case"].split(":")[0], []).append(case["errors"])
+    precisions = "fp16x3", "tf32x3", "bf16x9", "tf32"
+
+    def worst(cases: list[Row], precision: str) -> str:
+        ratios = [c[precision]["force_rms"] / c["plain fp32"]["force_rms"] for c in cases if precision in c]
+        return figure(max(ratios, default=None))
+
+    def baseline(cases: list[Row]) -> str:
+        errors = sorted(case["plain fp32"]["force_rms"] for case in cases)
+        return " to ".join(dict.fromkeys(f"{error:.1e}" for error in (errors[0], errors[-1])))
+
+    lines = ([name, baseline(cases), *(worst(cases, p) for p in precisions)] for name, cases in groups.items())
+    return table("|".join(["case", "plain fp32 (eV/Å)", *precisions]), lines)
+
+
+def plot_scaling() -> None:
+    data = [row for name in ("headline", "large") for row in rows(name) if row["case"].startswith("S-")]
+    series = {
+        "upet": [row for row in data if row["contender"] == "upet"],
+        "tripet": [row for row in data if row.get("parts") == 1],
+        "tripet, within a memory budget": [row for row in data if row.get("parts", 1) > 1],
+    }
+    picture = Figure(figsize=(9, 3.6), layout="constrained")
+    for axes, key, label in zip(
+        picture.subplots(1, 2), ("mean_ms", "peak_gib"), ("ms per call", "peak GiB"), strict=True
+    ):
+        for (name, points), style in zip(series.items(), ("s", "o-", "^"), strict=True):
+            axes.loglog(*zip(*sorted((row["atoms"], row[key]) for row in points), strict=True), style, label=name)
+        axes.set(xlabel="atoms of water, S model", ylabel=label)
+        axes.grid(alpha=0.3)
+    picture.axes[0].legend(frameon=False)
+    with matplotlib.rc_context({"svg.hashsalt": "tripet", "svg.fonttype": "none"}):
+        picture.savefig(DOCS / "figures/scaling.svg", metadata={"Date": None})
+
+
+def tables() -> dict[str, str]:
+    return {
+        **{name: beside_upet(name) for name in ("headline", "wide")},
+        "cpu": grid("cpu", "ms per call", "contender", "case", timed),
+        "precisions": by_precision(),
+        "large": large(),
+        "gemm": grid("gemm", "rows, depth, width", "shape", "method", lambda row, _: f"{row['tflops']:.0f}"),
+        "gemm-errors": product_errors(),
+        "drop-in": grid("drop-in", "ms per step", "contender", "case", timed),
+        "drop-in-errors": grid(
+            "drop-in", "force error (eV/Å)", "contender", "case", lambda r, _: f"{r['force_error']:.1e}"
+        ),
+        "adapters": grid("adapters", "ms per call, GPU", "contender", "case", overhead),
+        "adapters-cpu": grid("adapters-cpu", "ms per call, CPU", "contender", "case", overhead),
+        "profile": grid(
+            "profile", "ms (launches)", "kernel", "case", lambda r, _: f"{r['total_ms']:.2f} ({r['launches']})"
+        ),
+        "gate": gate(),
+        **{f"study-{name.lower()}": text for name, text in re.findall(r"### (.*)\n\n((?:\|.*\n)+)", markdown(STUDY))},
+    }
+
+
+def rendered(page: Path, known: dict[str, str]) -> str:
+    pattern = r"(<!-- ([\w-]+) -->\n).*?(<!-- /\2 -->)"
+    return re.sub(pattern, lambda match: match[1] + known[match[2]] + match[3], page.read_text(), flags=re.DOTALL)
+
+
+if __name__ == "__main__":
+    for page in [DOCS.parent / "README.md", *DOCS.glob("*.md")]:
+        page.write_text(rendered(page, tables()))
+    plot_scaling()
+    for check, plot in plots(STUDY).items():
+        (DOCS / f"figures/study-{check}.svg").write_text(plot)
