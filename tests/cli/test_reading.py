@@ -129,6 +129,7 @@ def test_constraints_are_read(name, constraint):
         ("a.cif", "1.0000\n", "0.5000\n", {}, "partial occupancy"),
         ("a.pdb", "1.00  0.00", "0.50  0.00", {}, "partial occupancy"),
         ("a.pdb", "CL  \n", "\n", {}, "no element symbol"),
+        ("a.pdb", "ATOM", " ATOM", {}, "does not start in column 1"),
         ("a.xyz", "Na ", "Qq ", {}, "unknown element.*Qq"),
         ("a.xyz", "8\n", "9\n", {}, "announces 9 atoms"),
         ("a.xyz", "8\n", "7\n", {}, "line 10 should be"),

@@ -1,5 +1,6 @@
-"""Refuse the files in which ASE would guess an element."""
+"""Refuse the files in which ASE would guess an element, or lose an atom."""
 
+import re
 from collections.abc import Iterable
 from itertools import islice, takewhile
 
@@ -29,8 +30,11 @@ def check_elements(atoms: Atoms, kind: str) -> None:
 def check_text(lines: Iterable[str], kind: str) -> None:
     """The guesses that leave no trace in what ASE returns."""
     if kind == "proteindatabank":
-        # ASE would go by the atom's name, and make calcium of an alpha carbon, CA.
         for number, line in enumerate(lines, start=1):
+            # ASE would skip the atom.
+            if re.match(r"[^A-Z]+(ATOM|HETATM)", line):
+                raise InputError(f"line {number} is an atom's record that does not start in column 1")
+            # ASE would go by the atom's name, and make calcium of an alpha carbon, CA.
             if line.startswith(("ATOM", "HETATM")) and line[76:78].strip().capitalize() not in atomic_numbers:
                 raise InputError(f"line {number} has no element symbol in columns 77-78")
     elif kind == "lammps-dump-text":
