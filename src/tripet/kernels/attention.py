@@ -92,7 +92,7 @@ def _forward(arrays, place, end, L: tl.constexpr, P: tl.constexpr, QUERIES: tl.c
             shares, decay = exp(logits - largest[:, None]), exp(previous - largest)
             total = total * decay + tl.sum(shares, 1)
             p, p_unit = split_shares(shares, P)
-            result = tl.fma(dot(p, v, P), p_unit * v_unit, result * decay[:, None])
+            result = tl.fma(dot(p, v, P), v_unit * p_unit, result * decay[:, None])
         inverse = tl.div_rn(1.0, total)
         at, mask = _tile(out, place, queries, 0, 1, L)
         tl.store(at, result * inverse[:, None], mask)
@@ -126,7 +126,7 @@ def _backward(
             logits = dot(q, transposed(k), P) * (q_unit * k_unit) + bias
             shares = exp(logits - largest[:, None]) * inverse[:, None]
             p, p_unit = split_shares(shares, P)
-            dv = tl.fma(dot(transposed(p), do, P), p_unit * do_unit, dv)
+            dv = tl.fma(dot(transposed(p), do, P), do_unit * p_unit, dv)
             d_logits = shares * (dot(do, transposed(v), P) * (do_unit * v_unit) - mean[:, None])
             d_bias += tl.sum(d_logits, 0)
             ds, ds_unit = split_tile(d_logits, P)

@@ -87,7 +87,7 @@ def _solver_radius(settings, distances, start, end, probes):
         if rounds <= _ROUNDS:
             low, high = tl.where(excess <= 0, radius, low), tl.where(excess <= 0, high, radius)
             radius = tl.where((low <= newton) & (newton <= high), newton, (low + high) / 2)
-    clamped = tl.minimum(tl.maximum(newton, _SMALLEST_RADIUS * cutoff), cutoff)
+    clamped = tl.minimum(tl.maximum(newton, cutoff * _SMALLEST_RADIUS), cutoff)
     tl.store(probes, radius)
     tl.store(probes + 1, tl.where(clamped == newton, -1 / slope, 0.0))
     return clamped
