@@ -155,8 +155,9 @@ def rendered(page: Path, known: dict[str, str]) -> str:
 
 
 if __name__ == "__main__":
+    known = tables()
     for page in [DOCS.parent / "README.md", *DOCS.glob("*.md")]:
-        page.write_text(rendered(page, tables()))
+        page.write_text(rendered(page, known))
     plot_scaling()
     for check, plot in plots(STUDY).items():
         (DOCS / f"figures/study-{check}.svg").write_text(plot)

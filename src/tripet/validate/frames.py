@@ -47,7 +47,7 @@ class Frame:
     def rattled(self, size: float, seed: int) -> "Frame":
         atoms = self.atoms.copy()
         atoms.set_positions(atoms.positions + np.random.default_rng(seed).normal(0, size, (len(atoms), 3)))
-        return Frame.of(f"{self.name}, rattled", atoms)
+        return Frame(f"{self.name}, rattled", atoms, dict.fromkeys(self.labels))
 
     def describe(self) -> Data:
         return {"name": self.name, "formula": self.atoms.get_chemical_formula(), "atoms": len(self.atoms)}
