@@ -137,21 +137,32 @@ def test_a_calculators_own_options_are_not_bypassed(is_factory):
     assert report.failed == [averaged.name]
 
 
-def test_batched_replicas_follow_those_run_alone_and_resume(monkeypatch):
+@pytest.mark.parametrize("interval", [1, 3])
+def test_batched_replicas_follow_those_run_alone_and_resume(monkeypatch, interval):
     def drift(candidate, directory=None, **settings):
-        plan = make_plan(structures="water.xyz", **{"nve_ps": 0.02, "nve_replicas": 3} | settings)
+        settings = {"nve_ps": 0.02 * interval, "nve_replicas": 3, "nve_sample_steps": interval} | settings
+        plan = make_plan(structures="water.xyz", **settings)
         return (
             validate([candidate], plan=plan, checks=["nve"], directory=directory).findings("nve", "fp64").get("drift")
         )
 
-    batched, sizes, evaluate = Candidate.of_precision("fp64", TINY), [], Potential.evaluate
+    batched, sizes, loop = Candidate.of_precision("fp64", TINY), [], Potential.loop
     alone = drift(replace(batched, batches=False))
-    monkeypatch.setattr(Potential, "evaluate", lambda self, group: sizes.append(len(group)) or evaluate(self, group))
+    monkeypatch.setattr(
+        Potential, "loop", lambda self, system, *rest: sizes.append(len(system.cells)) or loop(self, system, *rest)
+    )
     drift(batched, "grown", nve_ps=0.005, nve_replicas=2)
     grown = drift(batched, "grown")
-    assert sizes.count(2) > 40
+    assert sizes == [2, 2, 1]
     for name in ("value", "uncertainty"):
         assert grown[name] == pytest.approx(alone[name], rel=1e-6)
+
+
+def test_a_batch_that_blows_up_fails_nve():
+    plan = make_plan(structures="water.xyz", nve_replicas=2, timestep_fs=200.0, nve_ps=2.0)
+    report = validate([Candidate.of_precision("fp64", TINY)], plan=plan, checks=["nve"])
+    assert report.failed == ["fp64"]
+    assert "blew up at step" in report.findings("nve", "fp64")["breakdown"]["note"]
 
 
 def test_help_does_not_wait_for_torch():

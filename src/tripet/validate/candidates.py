@@ -88,8 +88,9 @@ class Evaluator:
             raise InputError(f"cannot make the calculator {candidate.name}: {error}") from error
         if not hasattr(self.calculator, "get_forces"):
             raise InputError(f"{candidate.name} gave a {type(self.calculator).__name__}, not an ASE calculator")
-        self.batches = candidate.batches
         self._potential = self.calculator.potential if isinstance(self.calculator, PETCalculator) else None
+        self.batch_potential = self._potential if candidate.batches else None
+        """Set if structures may bypass the calculator, many at a time."""
 
     def describe(self) -> Data:
         if (potential := self._potential) is None:
@@ -113,8 +114,8 @@ class Evaluator:
     def evaluate(self, structures: Sequence[Atoms]) -> list[Data]:
         """Energy, forces and stress of each, whatever its constraints. Stress is None unless it is fully periodic."""
         with blaming_calculator():
-            if self._potential and self.batches:
-                raw = [(one.energy, one.forces, one.stress) for one in self._potential.evaluate(structures)]
+            if self.batch_potential:
+                raw = [(one.energy, one.forces, one.stress) for one in self.batch_potential.evaluate(structures)]
             else:
                 raw = [self._ask(atoms.copy()) for atoms in structures]
             return [_output(atoms, *values) for atoms, values in zip(structures, raw, strict=True)]

@@ -80,8 +80,9 @@ def measure_all(
             log(f"{', '.join(checks)}: measuring" + (f" in {len(pool)} processes" if pool else ""))
         for name, results in bench.each(partial(_measure, plan, folder, checks), pool).items():
             measurements[name] |= results
-            if kept := [check for check, result in results.items() if result["kept"]]:
-                log(f"{', '.join(kept)}: kept from an earlier run for {name}")
+        for check in checks:
+            if kept := [name for name, own in measurements.items() if check in own and own[check]["kept"]]:
+                log(f"{check}: kept from an earlier run for {', '.join(kept)}")
 
     if jobs > 1:
         _require_picklable(subjects)

@@ -28,8 +28,8 @@ def method(plan: Plan) -> str:
         f"The Hessian of the first {len(_moved(plan))} atoms, from central differences of the forces at "
         f"{DEFAULT_STEP:g} Å, gives frequencies that are compared in order. The structure is not relaxed, and an "
         f"imaginary frequency counts as negative. A mode under {_SOFT:g} {_UNIT} is judged by how far its error in "
-        f"curvature would move one of {_SOFT:g} {_UNIT}. Noise is the change for {_NOISE_ATOMS} atoms at a step that "
-        "is 0.1% longer."
+        f"curvature would move one of {_SOFT:g} {_UNIT}. Noise is the change in the frequencies of the first "
+        f"{len(_moved(plan)[:_NOISE_ATOMS])} atoms at a step that is 0.1% longer."
     )
 
 

@@ -1,16 +1,31 @@
 """Constant-energy dynamics from starts that every calculator shares."""
 
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 from ase import Atoms, units
 from ase.md.velocitydistribution import thermalize_momenta
 from ase.md.verlet import VelocityVerlet
 
-from tripet.validate.candidates import Evaluator, blaming_calculator, require_finite
+from tripet.engine.potential import Potential
+from tripet.motion.integrator import thermodynamics
+from tripet.motion.settings import MDSettings
+from tripet.runs.simulation import Moment, Simulation
+from tripet.validate.candidates import BreakdownError, Evaluator, blaming_calculator, require_finite
 from tripet.validate.documents import Data
 from tripet.validate.plan import Settings
+
+
+class Sample(NamedTuple):
+    """Of replicas laid end to end, with a total energy for each."""
+
+    energies: np.ndarray
+    positions: np.ndarray
+    momenta: np.ndarray
 
 
 def starting_atoms(structure: Atoms, settings: Settings, replica: int = 0, state: Data | None = None) -> Atoms:
@@ -26,15 +41,10 @@ def starting_atoms(structure: Atoms, settings: Settings, replica: int = 0, state
 
 
 class Dynamics:
-    """Of one or more `replicas` of a structure. Several are integrated as one system, and cannot have constraints."""
+    """One run of ASE's velocity Verlet, which takes any calculator and any constraint."""
 
-    def __init__(self, evaluator: Evaluator, replicas: Sequence[Atoms], settings: Settings) -> None:
-        self._count = len(replicas)
-        if self._count == 1:
-            atoms = evaluator.attach(replicas[0])
-        else:
-            atoms = sum(replicas, Atoms())
-            atoms.calc = _SideBySide(evaluator, replicas)
+    def __init__(self, evaluator: Evaluator, start: Atoms, settings: Settings) -> None:
+        atoms = evaluator.attach(start)
         # Stored masses spare ASE a table look-up in every step.
         atoms.set_masses(atoms.get_masses())
         self._atoms, self._integrator = atoms, VelocityVerlet(atoms, settings.timestep_fs * units.fs)
@@ -42,7 +52,7 @@ class Dynamics:
 
     @classmethod
     def of(cls, evaluator: Evaluator, structure: Atoms, settings: Settings) -> "Dynamics":
-        return cls(evaluator, [starting_atoms(structure, settings)], settings)
+        return cls(evaluator, starting_atoms(structure, settings), settings)
 
     def advance(self, steps: int) -> float:
         """Returns the seconds per step. Forces come back to the host, so the device has finished."""
@@ -55,34 +65,30 @@ class Dynamics:
         require_finite(self._forces)
         return seconds / steps
 
-    def total_energies(self) -> np.ndarray:
+    def sample(self) -> Sample:
         atoms = self._atoms
-        kinetic = (atoms.get_momenta() * atoms.get_velocities()).reshape(self._count, -1).sum(axis=1) / 2
         with blaming_calculator():
-            energies = kinetic + atoms.get_potential_energy()
-        require_finite(energies)
-        return energies
-
-    def states(self) -> list[Data]:
-        arrays = (np.split(array, self._count) for array in (self._atoms.get_positions(), self._atoms.get_momenta()))
-        return [{"positions": positions, "momenta": momenta} for positions, momenta in zip(*arrays, strict=True)]
+            energy = atoms.get_kinetic_energy() + atoms.get_potential_energy()
+        return Sample(np.array([energy]), atoms.get_positions(), atoms.get_momenta())
 
 
-class _SideBySide:
-    """A calculator for replicas laid end to end, which do not feel each other. It gives an energy for each."""
+def samples_through_ase(evaluator: Evaluator, start: Atoms, settings: Settings) -> Iterator[Sample]:
+    """The start's, and then one every `nve_sample_steps`, for as long as they are asked for."""
+    dynamics = Dynamics(evaluator, start, settings)
+    while True:
+        yield dynamics.sample()
+        dynamics.advance(settings.nve_sample_steps)
 
-    def __init__(self, evaluator: Evaluator, replicas: Sequence[Atoms]) -> None:
-        self._evaluator, self._replicas = evaluator, [replica.copy() for replica in replicas]
-        self._outputs: list[Data] = []
 
-    def get_forces(self, atoms: Atoms) -> np.ndarray:
-        for replica, positions in zip(self._replicas, np.split(atoms.positions, len(self._replicas)), strict=True):
-            replica.positions = positions
-        self._outputs = self._evaluator.evaluate(self._replicas)
-        return np.concatenate([output["forces"] for output in self._outputs])
-
-    def get_potential_energy(self, atoms: Atoms) -> np.ndarray:
-        """A step ends with a force call, so only the start needs one of its own."""
-        if not self._outputs:
-            self.get_forces(atoms)
-        return np.array([output["energy"] for output in self._outputs])
+def samples_on_device(potential: Potential, starts: Sequence[Atoms], settings: Settings) -> Iterator[Sample]:
+    """The same for a batch of replicas, from the integrator of `tripet md`: the host sees only the samples."""
+    md, interval = MDSettings("nve", settings.timestep_fs, free_momentum=True), settings.nve_sample_steps
+    with blaming_calculator():
+        simulation = Simulation(potential, starts, md)
+        moments = simulation.moments(sys.maxsize, [interval])
+        for moment in chain([Moment(0, simulation.replicas)], moments):
+            if simulation.failures:
+                raise BreakdownError(simulation.complaint(min(simulation.failures)))
+            if moment.step % interval == 0:
+                energies, columns = thermodynamics(moment.replicas, md)["total_energy"], moment.replicas.per_atom
+                yield Sample(energies, columns["positions"], columns["momenta"])

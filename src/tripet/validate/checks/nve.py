@@ -3,12 +3,14 @@
 import math
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import astuple, dataclass
+from itertools import islice
 
 import numpy as np
 
-from tripet.validate.candidates import Evaluator
-from tripet.validate.checks.dynamics import Dynamics, starting_atoms
+from tripet.validate.candidates import Evaluator, require_finite
+from tripet.validate.checks.dynamics import Sample, samples_on_device, samples_through_ase, starting_atoms
 from tripet.validate.documents import Data
 from tripet.validate.findings import Claim, Evidence, Finding, Outcome, Status, compact, judged, rms, vacuous
 from tripet.validate.plan import Plan, Settings
@@ -34,41 +36,51 @@ def method(plan: Plan) -> str:
 
 def measure(evaluator: Evaluator, plan: Plan, progress: Progress) -> Data:
     """Each replica is saved on its own, so that a finished run can gain replicas as well as length."""
-    states = [progress.load(_state_key(replica)) for replica in range(plan.settings.nve_replicas)]
-    is_batched = evaluator.batches and not plan.atoms("nve").constraints
+    settings, structure = plan.settings, plan.atoms("nve")
+    potential = None if structure.constraints else evaluator.batch_potential
     groups: dict[int, dict[int, Data | None]] = defaultdict(dict)
-    for replica, state in enumerate(states):
-        samples = len(state["energies"]) if state else 0
-        groups[samples if is_batched else replica][replica] = state
+    for replica in range(settings.nve_replicas):
+        state = progress.load(_state_key(replica))
+        reached = len(state["energies"]) if state else 0
+        groups[reached if potential else replica][replica] = state
     energies: dict[int, np.ndarray] = {}
-    for group in groups.values():
-        energies.update(zip(group, _run(evaluator, plan, progress, group), strict=True))
-    return {"energies": [energies[replica][: plan.settings.nve_samples] for replica in sorted(energies)]}
+    for states in groups.values():
+        starts = [starting_atoms(structure, settings, replica, state) for replica, state in states.items()]
+        if potential:
+            samples = samples_on_device(potential, starts, settings)
+        else:
+            samples = samples_through_ase(evaluator, starts[0], settings)
+        energies.update(zip(states, _run(samples, states, settings.nve_samples, progress), strict=True))
+    return {"energies": [energies[replica][: settings.nve_samples] for replica in sorted(energies)]}
 
 
 def _state_key(replica: int) -> str:
     return f"nve-state-{replica}" if replica else "nve-state"
 
 
-def _run(evaluator: Evaluator, plan: Plan, progress: Progress, states: dict[int, Data | None]) -> np.ndarray:
+def _run(samples: Iterator[Sample], states: dict[int, Data | None], length: int, progress: Progress) -> np.ndarray:
     """The total energies, (replicas, samples), of replicas that have come equally far."""
-    settings = plan.settings
-    starts = [starting_atoms(plan.atoms("nve"), settings, replica, state) for replica, state in states.items()]
-    dynamics = Dynamics(evaluator, starts, settings)
     energies = list(np.transpose([state["energies"] for state in states.values() if state]))
-    energies = energies or [dynamics.total_energies()]
-    # One assignment moves the state on, so an interruption cannot leave positions and energies out of step.
-    reached, saved_at = (dynamics.states(), len(energies)), time.monotonic()
+    reached: tuple[Sample, int] | None = None
+    saved_at = time.monotonic()
 
     def save() -> None:
-        for replica, state, series in zip(states, reached[0], np.transpose(energies[: reached[1]]), strict=True):
-            progress.save(_state_key(replica), state | {"energies": series})
+        if reached:
+            sample, count = reached
+            positions, momenta = (np.split(rows, len(states)) for rows in (sample.positions, sample.momenta))
+            for place, (replica, series) in enumerate(zip(states, np.transpose(energies[:count]), strict=True)):
+                state = {"positions": positions[place], "momenta": momenta[place], "energies": series}
+                progress.save(_state_key(replica), state)
 
+    # A resumed run's first sample is the last one that was saved.
+    samples = islice(samples, bool(energies), None)
     try:
-        while len(energies) < settings.nve_samples:
-            dynamics.advance(settings.nve_sample_steps)
-            energies.append(dynamics.total_energies())
-            reached = dynamics.states(), len(energies)
+        while len(energies) < length:
+            sample = next(samples)
+            require_finite(sample.energies)
+            energies.append(sample.energies)
+            # One assignment moves the state on, so an interruption cannot leave positions and energies out of step.
+            reached = sample, len(energies)
             if time.monotonic() > saved_at + _SAVE_SECONDS:
                 save()
                 saved_at = time.monotonic()
