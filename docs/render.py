@@ -1,7 +1,8 @@
-"""Rebuild the manual's tables and plots from docs/data. A table lies between <!-- NAME --> and <!-- /NAME -->."""
+"""Rebuild the manual's figures from docs/data. Each table or phrase lies between <!-- NAME --> and <!-- /NAME -->."""
 
 import json
 import re
+import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,10 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from tripet.bench.tables import gain
-from tripet.validate import Report
+from tripet.validate import Report, make_plan
+from tripet.validate.checks import CHECKS
 from tripet.validate.output.plots import plots
-from tripet.validate.output.tables import markdown
+from tripet.validate.output.tables import headline, markdown
 
 DOCS = Path(__file__).parent
 STUDY = Report.read(DOCS / "data/study.json").data
@@ -160,6 +162,46 @@ def plot_scaling() -> None:
         picture.savefig(DOCS / "figures/scaling.svg", metadata={"Date": None})
 
 
+def paragraph(text: str) -> str:
+    return textwrap.fill(text, 120, break_on_hyphens=False) + "\n"
+
+
+def listed(names: Iterable[str]) -> str:
+    *others, last = names
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def study_command(report: Row) -> str:
+    settings, preset = {"nve_replicas": 1} | report["settings"], vars(make_plan(report["preset"]).settings)
+    words = ["--model", "demo", "--precision", ",".join(report["candidates"]), "--preset", report["preset"]]
+    for name, value in settings.items():
+        if not isinstance(value, list) and value != preset[name]:
+            words += [f"--{name.replace('_', '-')}", f"{value:g}"]
+    if report["checks"].keys() != CHECKS.keys():
+        words += ["--checks", ",".join(report["checks"])]
+    return f"```text\ntripet validate {' '.join(words)} -o study\n```\n"
+
+
+def study(report: Row) -> dict[str, str]:
+    found = dict(re.findall(r"### (.*)\n\n((?:\|.*\n)+)", markdown(report)))
+
+    def section(check: str) -> str:
+        if check not in found:
+            return f"The report does not include `{check}`.\n"
+        names = [frame["name"] for frame in report["workloads"][check]]
+        subjects = listed(f"`{name}`" for name in names if not name.endswith(", rattled"))
+        copies = ", each with a rattled copy" * any(name.endswith(", rattled") for name in names)
+        method = paragraph(f"On {subjects}{copies}. {report['checks'][check]['method']}")
+        return f"{method}\n![{check}](figures/study-{check}.svg)\n\n{found[check]}"
+
+    return {
+        "study-machine": "{device} with torch {torch} and Triton {triton}".format_map(report["hardware"]),
+        "study-command": study_command(report),
+        "study-verdicts": f"{paragraph(headline(report))}\n{found['Verdicts']}",
+        **{f"study-{check}": section(check) for check in CHECKS},
+    }
+
+
 def tables() -> dict[str, str]:
     return {
         **{name: beside_upet(name) for name in ("headline", "wide", "changing")},
@@ -181,12 +223,12 @@ def tables() -> dict[str, str]:
             "profile", "ms (launches)", "kernel", "case", lambda r, _: f"{r['total_ms']:.2f} ({r['launches']})"
         ),
         "gate": gate(),
-        **{f"study-{name.lower()}": text for name, text in re.findall(r"### (.*)\n\n((?:\|.*\n)+)", markdown(STUDY))},
+        **study(STUDY),
     }
 
 
 def rendered(page: Path, known: dict[str, str]) -> str:
-    pattern = r"(<!-- ([\w-]+) -->\n).*?(<!-- /\2 -->)"
+    pattern = r"(<!-- ([\w-]+) -->\n?).*?(<!-- /\2 -->)"
     return re.sub(pattern, lambda match: match[1] + known[match[2]] + match[3], page.read_text(), flags=re.DOTALL)
 
 

@@ -10,6 +10,9 @@ from pathlib import Path
 
 import ase.io
 import pytest
+from validate.faults import BASELINE, SOUND, crystal
+
+from tripet.validate import make_plan, validate
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -61,3 +64,12 @@ def test_tables_show_the_committed_data():
     render = runpy.run_path(str(ROOT / "docs/render.py"))
     tables = render["tables"]()
     assert [page.name for page in PAGES if render["rendered"](page, tables) != page.read_text()] == []
+
+
+def test_the_study_page_takes_a_report_of_today():
+    plan = make_plan(structures=[crystal()], nve_replicas=2, scan_points=5, relax_replicates=1)
+    report = validate([SOUND], BASELINE, plan=plan).data
+    render = runpy.run_path(str(ROOT / "docs/render.py"))
+    page = render["rendered"](ROOT / "docs/study.md", render["study"](report))
+    assert re.findall(r"figures/study-(.*)\.svg", page) == list(report["checks"])
+    assert "--nve-replicas 2" in page and "| frequencies against" in page
