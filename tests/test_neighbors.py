@@ -52,7 +52,7 @@ class OnHost:
         return flags, torch.column_stack([centres, neighbors, vectors.double()]).numpy(force=True)
 
     def edges(self, pairs):
-        return pairs.near.centres, pairs.near.neighbors, pairs.near.vectors
+        return map(torch.from_numpy, (pairs.near.centres, pairs.near.neighbors, pairs.near.vectors))
 
 
 class OnDevice(OnHost):

@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import VARIANTS, checkpoint_path, structure
@@ -12,7 +13,10 @@ from strategies import structures
 
 import tripet
 from tripet.engine import planning
+from tripet.ops import plain_pairs
 from tripet.ops.taped import TapedOps
+from tripet.structures.packing import pack
+from tripet.structures.system import Flag
 
 FRAMES = ["water_24", "isolated_atom", "cluster_and_far_atom", "fcc_primitive", "alloy_32", "dimer"]
 
@@ -48,6 +52,17 @@ def test_direct_heads_and_features(direct):
 @given(st.lists(structures(), min_size=1, max_size=4))
 def test_any_batch(frames):
     assert_matches_autograd("solver", frames)
+
+
+def test_the_sums_are_the_same_in_torch_as_in_numpy(monkeypatch):
+    """A GPU without the kernels takes them in torch."""
+    frames, potential = [*map(structure, FRAMES), structure("dimer")], load("zbl", "fp64")
+    frames[-1].positions[:] = 0
+    usual = potential.compute(pack(frames, potential.device))
+    monkeypatch.setattr(plain_pairs, "quickest", lambda values: values)
+    in_torch = potential.compute(pack(frames, potential.device))
+    assert usual.flags.tolist() == [0] * len(FRAMES) + [Flag.NOT_FINITE]
+    torch.testing.assert_close(in_torch[:7], usual[:7], rtol=1e-14, atol=1e-14, equal_nan=True)
 
 
 def test_a_step_frees_its_activations_without_a_collection():

@@ -1,84 +1,70 @@
-"""From candidate pairs to the network's edges, and from the pairs' gradients to forces, in plain torch."""
+"""From the pairs within reach to the network's edges, for autograd."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
 
 from tripet.checkpoint.contents import Hypers
-from tripet.ops.indexing import gather, sum_into
+from tripet.ops.indexing import Array, gather, library_of, tensor_of
+from tripet.ops.near import Near
 from tripet.ops.protocol import Share
 from tripet.ops.radii import atom_radii, log_cutoff_weight
-from tripet.structures.readings import FORCE, STRESS
-from tripet.structures.search import COINCIDENT_DISTANCE, Candidates
-from tripet.structures.voigt import to_voigt
+from tripet.ops.weights import Key
 
 
 @dataclass(frozen=True)
-class Near:
-    """The candidates that are within reach. Everything is differentiated to `vectors`."""
-
-    centres: Tensor
-    neighbors: Tensor
-    vectors: Tensor
-    distances: Tensor
-
-
-@dataclass(frozen=True)
-class Edges:
+class Edges(Generic[Array]):
     """The pairs inside their radius, in the candidates' order."""
 
-    centres: Tensor
-    neighbors: Tensor
-    reverse: Tensor
-    geometry: Tensor
+    centres: Array
+    neighbors: Array
+    reverse: Array
+    geometry: Array
     """(x, y, z, d), in float64."""
-    log_weights: Tensor
+    log_weights: Array
+
+    def of(self, atoms: slice, rows: slice | Array) -> "Edges[Array]":
+        """These atoms' edges, which are in these rows. Their centres count from the first of the atoms."""
+        centres, *others = (values[rows] for values in vars(self).values())
+        return Edges(centres - atoms.start, *others)
 
 
-def pairs_within(reach: float, positions: Tensor, lattices: Tensor, candidates: Candidates) -> Near:
-    """`lattices` has each atom's."""
-    counts, neighbors, shifts = (torch.from_numpy(array).to(positions.device) for array in vars(candidates).values())
-    centres, neighbors = torch.repeat_interleave(counts.long()), neighbors.long()
-    # Term by term, so that a pair and its reverse have exactly opposite vectors and are kept or dropped together.
-    vectors = gather(positions, neighbors) - gather(positions, centres)
-    for axis in range(3):
-        vectors += shifts[:, axis, None] * gather(lattices[:, axis], centres)
-    near = (_lengths(vectors) < reach).nonzero()[:, 0]
-    vectors = gather(vectors, near).requires_grad_()
-    return Near(centres[near], neighbors[near], vectors, _lengths(vectors))
-
-
-def select_edges(pairs: Near, atoms: int, hypers: Hypers, share: Share | None) -> Edges:
+def select_edges(pairs: Near[Tensor], atoms: int, hypers: Hypers, share: Share | None) -> Edges[Tensor]:
     radii = atom_radii(pairs.centres, pairs.distances, atoms, hypers)
     if share and hypers.radius_method != "fixed":
         radii = _FromOwners.apply(radii, share)
-    depths = (
-        (gather(radii, pairs.centres) + gather(radii, pairs.neighbors)) / 2 - pairs.distances
-    ) / hypers.cutoff_width
+    depths = pairs.inside_radii(radii) / hypers.cutoff_width
     kept = (depths > 0).nonzero()[:, 0]
-    centres, neighbors = pairs.centres[kept], pairs.neighbors[kept]
-    reverse = share.find_reverse(centres, neighbors) if share else in_order_of_reverses(centres, neighbors, atoms)
-    geometry = torch.cat([gather(pairs.vectors, kept), gather(pairs.distances, kept)[:, None]], dim=1)
-    return Edges(centres, neighbors, reverse, geometry, log_cutoff_weight(gather(depths, kept), hypers.cutoff_function))
+    return edges_of(pairs.only(kept), log_cutoff_weight(gather(depths, kept), hypers.cutoff_function), atoms, share)
 
 
-def in_order_of_reverses(centres: Tensor, neighbors: Tensor, atoms: int) -> Tensor:
+def edges_of(kept: Near[Array], log_weights: Array, atoms: int, share: Share | None) -> Edges[Array]:
+    library, centres, neighbors = library_of(log_weights), kept.centres, kept.neighbors
+    if share:
+        found = share.find_reverse(tensor_of(centres), tensor_of(neighbors))
+        reverse = found if isinstance(centres, Tensor) else found.numpy()
+    else:
+        reverse = in_order_of_reverses(centres, neighbors, atoms)
+    geometry = library.concatenate([kept.vectors, kept.distances[:, None]], axis=1)
+    return Edges(centres, neighbors, reverse, geometry, log_weights)
+
+
+def keys_of(atoms: slice, own: Edges[Array], elements: Array, conditions: Array) -> dict[Key, Array]:
+    """What tables are looked up by, for these atoms and their edges."""
+    return {
+        "element": elements[atoms],
+        "neighbor_element": gather(elements, own.neighbors),
+        "condition": conditions[atoms],
+    }
+
+
+def in_order_of_reverses(centres: Array, neighbors: Array, atoms: int) -> Array:
     """The edges' indices, sorted as their reverses are. If all edges are given, that is each one's reverse."""
+    keys = (neighbors.long() if isinstance(neighbors, Tensor) else neighbors) * atoms + centres
     # Negating shifts reverses their order, so the images of one pair come backwards in the reversed pair.
-    return len(centres) - 1 - (neighbors.long() * atoms + centres).flip(0).argsort(stable=True)
-
-
-def add_forces_and_virials(table: Tensor, pairs: Near, gradients: Tensor) -> None:
-    """`gradients` are the energy's, by the pairs' vectors. Each end of a pair takes half of its virial."""
-    gradients = gradients.masked_fill(pairs.distances[:, None] < COINCIDENT_DISTANCE, torch.nan)
-    outer = pairs.vectors.detach()[:, :, None] * gradients[:, None, :]
-    shares = torch.cat([gradients, outer.flatten(1)], dim=1)
-    outgoing, incoming = (sum_into(len(table), ends, shares) for ends in (pairs.centres, pairs.neighbors))
-    virials = (outgoing + incoming)[:, 3:].unflatten(1, (3, 3))
-    table[:, FORCE] += (outgoing - incoming)[:, :3]
-    table[:, STRESS] += to_voigt(virials) / 2
+    return len(centres) - 1 - library_of(keys).flipud(keys).argsort(stable=True)
 
 
 class _FromOwners(torch.autograd.Function):
@@ -95,8 +81,3 @@ class _FromOwners(torch.autograd.Function):
         gradient = gradient.clone()
         context.share.add_up(gradient)
         return gradient, None
-
-
-def _lengths(vectors: Tensor) -> Tensor:
-    xx, yy, zz = vectors.square().unbind(1)
-    return (xx + yy + zz).sqrt()

@@ -1,23 +1,44 @@
 """Gathers and sums whose results, and gradients, have the same bits on every run.
 
-Torch has two forms of each. One uses atomics on a GPU, the other on a CPU.
+Torch has two forms of each. One uses atomics on a GPU, the other on a CPU. They take NumPy's arrays too, whose calls
+are several times cheaper than torch's, and that is what counts in a small system.
 """
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 Array = TypeVar("Array", Tensor, np.ndarray)
 
 
-def gather(values: Tensor, index: Tensor) -> Tensor:
+def library_of(values: Tensor | np.ndarray) -> Any:
+    return np if isinstance(values, np.ndarray) else torch
+
+
+def quickest(values: Tensor) -> Any:
+    """The same memory, on a CPU as NumPy's array."""
+    return values if values.is_cuda else values.numpy()
+
+
+def tensor_of(values: Tensor | np.ndarray) -> Tensor:
+    return torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+
+
+def gather(values: Array, index: Array) -> Array:
+    if isinstance(values, np.ndarray):
+        return values.take(index, 0)
     return values[index] if values.is_cuda else values.index_select(0, index)
 
 
 def sum_into(count: int, index: Array, values: Array) -> Array:
-    """`count` rows, where row k is the sum of the values whose index is k. NumPy's values have one axis."""
+    """`count` rows, where row k is the sum of the values whose index is k. NumPy's have one axis or two."""
     if isinstance(values, np.ndarray):
-        return np.bincount(index, values, count)
+        if values.ndim == 1:
+            return np.bincount(index, values, count)
+        width = values.shape[1]
+        places = index[:, None] * width + np.arange(width)
+        return np.bincount(places.ravel(), values.ravel(), count * width).reshape(count, width)
     totals = values.new_zeros(count, *values.shape[1:])
     return totals.index_put((index,), values, accumulate=True) if values.is_cuda else totals.index_add(0, index, values)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,12 +15,13 @@ from tripet.errors import StructureError
 from tripet.numerics.precisions import Precision
 from tripet.numerics.torch_state import exact_arithmetic
 from tripet.ops.affine import packs_weights
-from tripet.ops.edges import Edges, Near, pairs_within
-from tripet.ops.plain import PlainLinear, prepare, storage_dtype
+from tripet.ops.near import Near, pairs_within
+from tripet.ops.plain import PlainLinear, is_taped, prepare, storage_dtype
 from tripet.ops.plain_dispersion import PlainDispersion
 from tripet.ops.plain_edge_set import PlainEdgeSet
 from tripet.ops.plain_pairs import PlainPairs
-from tripet.ops.protocol import Share
+from tripet.ops.protocol import EdgeSet, Share
+from tripet.ops.taped_edge_set import TapedEdgeSet
 from tripet.ops.weights import Linear
 from tripet.ops.zbl import PlainZbl
 from tripet.structures.checks import Checker
@@ -37,6 +40,7 @@ class PlainBackend:
     def __init__(self, checker: Checker, hypers: Hypers, precision: Precision, device: torch.device) -> None:
         self.checker, self.hypers, self.precision, self.device = checker, hypers, precision, device
         self.dtype, self.searches = storage_dtype(precision), 0
+        self._is_taped = is_taped(precision, device)
 
     def search_radius(self, reach: float, atoms: int) -> float:
         return reach + skin_for(atoms)
@@ -55,17 +59,26 @@ class PlainBackend:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with torch.inference_mode(False), torch.enable_grad(), exact_arithmetic(self.device):
+        # A result that is not finite is flagged, so NumPy need not warn of it.
+        with torch.inference_mode(False), torch.enable_grad(), exact_arithmetic(self.device), np.errstate(all="ignore"):
             yield
 
     @contextmanager
-    def sample(self, atoms: int, edges: int) -> Iterator[PlainEdgeSet]:
-        rows = torch.arange(edges, device=self.device)
-        centres, ones = rows * atoms // max(edges, 1), rows.new_ones(edges, 4, dtype=torch.float64)
-        zeros = rows.new_zeros(atoms)
-        near, checked = Near(centres, centres, ones[:, :3], ones[:, 3]), Checked(*[zeros] * len(Checked._fields))
-        made_up = Edges(centres, centres, rows.flip(0), ones, -ones[:, 0])
-        yield PlainEdgeSet(near, made_up, checked, self.hypers.d_pet, self.precision)
+    def sample(self, atoms: int, edges: int) -> Iterator[EdgeSet]:
+        centres, lengths = np.arange(edges) * atoms // max(edges, 1), np.full((edges, 4), self.hypers.cutoff / 4)
+        near = Near(*map(self.for_geometry, (centres, atoms - 1 - centres, lengths[:, :3], lengths[:, 3])))
+        checked = Checked(*[torch.zeros(atoms, dtype=torch.int32, device=self.device)] * len(Checked._fields))
+        # A fixed radius keeps every pair.
+        yield self.edge_set(near, checked, replace(self.hypers, num_neighbors_adaptive=None), None)
+
+    def for_geometry(self, values: np.ndarray) -> Any:
+        """As the kind of array that the pairs and edges are made of."""
+        return values if self._is_taped else torch.from_numpy(values).to(self.device)
+
+    def edge_set(self, near: Near[Any], checked: Checked, hypers: Hypers, share: Share | None) -> EdgeSet:
+        if self._is_taped:
+            return TapedEdgeSet(near, checked, hypers, share)
+        return PlainEdgeSet(near, checked, hypers, self.precision, share)
 
 
 class PlainNeighborList:
@@ -79,15 +92,18 @@ class PlainNeighborList:
     def pairs(self, system: System, share: Share | None = None) -> PlainPairs:
         backend = self._backend
         with record_function("tripet.graph"):
-            checked, lattices, candidates = self._check_and_search(Batch.read(system), share)
+            batch = Batch.read(system)
+            checked, lattices, candidates = self._check_and_search(batch, share)
             self.nbytes = HOST_BYTES_PER_PAIR * len(candidates.neighbors)
-            near = pairs_within(self._reach, system.positions, lattices, candidates)
-            return PlainPairs(system, checked, near, backend.hypers, backend.precision, share)
+            centres, neighbors = np.arange(len(lattices)).repeat(candidates.counts), candidates.neighbors.astype(int)
+            arrays = batch.positions, lattices, centres, neighbors, candidates.shifts
+            near = pairs_within(self._reach, *map(backend.for_geometry, arrays))
+            return PlainPairs(system, checked, near, backend.edge_set(near, checked, backend.hypers, share))
 
     def grow(self) -> bool:
         return False
 
-    def _check_and_search(self, batch: Batch, share: Share | None) -> tuple[Checked, Tensor, Candidates]:
+    def _check_and_search(self, batch: Batch, share: Share | None) -> tuple[Checked, np.ndarray, Candidates]:
         """Also gives each atom's lattice."""
         count, sizes = len(batch.cells), np.diff(batch.starts)
         flags, conditions = np.zeros((2, count), np.int32)
@@ -122,6 +138,6 @@ class PlainNeighborList:
         )
         refuse_too_many_pairs(len(candidates.neighbors), radius)
         structures = np.repeat(np.arange(count, dtype=np.int32), sizes)
-        arrays = flags, volumes, structures, elements, conditions[structures], lattices[structures]
-        *checked, own_lattices = (torch.from_numpy(array).to(self._backend.device) for array in arrays)
-        return Checked(*checked), own_lattices, candidates
+        arrays = flags, volumes, structures, elements, conditions[structures]
+        checked = Checked(*(torch.from_numpy(array).to(self._backend.device) for array in arrays))
+        return checked, lattices[structures], candidates

@@ -1,16 +1,14 @@
 """One step's pairs in plain torch, and the sums over each structure."""
 
 from contextlib import nullcontext
+from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor
 
-from tripet.checkpoint.contents import Hypers
-from tripet.numerics.precisions import Precision
-from tripet.ops.edges import Near, select_edges
-from tripet.ops.indexing import gather, sum_into
-from tripet.ops.plain_edge_set import PlainEdgeSet
-from tripet.ops.protocol import Share
+from tripet.ops.indexing import gather, library_of, quickest, sum_into
+from tripet.ops.near import Near
+from tripet.ops.protocol import EdgeSet
 from tripet.structures.readings import ENERGY, FLAGS, STRESS, VOLUME, Readings
 from tripet.structures.system import Checked, Flag, System
 
@@ -20,17 +18,13 @@ class PlainPairs:
 
     beside_network = nullcontext
 
-    def __init__(
-        self, system: System, checked: Checked, near: Near, hypers: Hypers, precision: Precision, share: Share | None
-    ) -> None:
-        self.system, self.checked, self.near = system, checked, near
-        edges = select_edges(near, len(checked.structures), hypers, share)
-        self._edges = PlainEdgeSet(near, edges, checked, hypers.d_pet, precision)
+    def __init__(self, system: System, checked: Checked, near: Near[Any], edges: EdgeSet) -> None:
+        self.system, self.checked, self.near, self._edges = system, checked, near, edges
 
     def count_edges(self) -> int:
         return len(self._edges.reverse)
 
-    def edges(self, capacity: int) -> PlainEdgeSet:
+    def edges(self, capacity: int) -> EdgeSet:
         return self._edges
 
     def sum_by_structure(self, values: Tensor) -> Tensor:
@@ -38,8 +32,11 @@ class PlainPairs:
 
     def finish(self, readings: Readings, divisors: Tensor) -> None:
         checked = self.checked
-        table, rows = readings.table[: len(checked.structures)], readings.by_structure[: len(divisors)]
-        table[:, STRESS] /= gather(torch.where(divisors > 0, divisors, torch.inf), checked.structures)[:, None]
-        sums = self.sum_by_structure(table)
-        rows[:, ENERGY], rows[:, STRESS], rows[:, VOLUME] = sums[:, ENERGY], sums[:, STRESS], checked.volumes
-        rows[:, FLAGS] = torch.where(sums.isfinite().all(1) | (checked.flags > 0), checked.flags, int(Flag.NOT_FINITE))
+        tensors = readings.rows, divisors, checked.flags, checked.volumes, checked.structures.long()
+        everything, by, flags, volumes, structures = map(quickest, tensors)
+        library = library_of(everything)
+        rows, table = everything[: len(by)], everything[readings.structures :][: len(structures)]
+        table[:, STRESS] /= gather(library.where(by > 0, by, np.inf), structures)[:, None]
+        sums = sum_into(len(flags), structures, table)
+        rows[:, ENERGY], rows[:, STRESS], rows[:, VOLUME] = sums[:, ENERGY], sums[:, STRESS], volumes
+        rows[:, FLAGS] = library.where(library.isfinite(sums).all(1) | (flags > 0), flags, int(Flag.NOT_FINITE))

@@ -1,15 +1,14 @@
 """Cutoff functions, and each atom's adaptive radius, in differentiable float64."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from tripet.checkpoint.contents import GRID_FIRST_PROBE, GRID_PROBES_PER_WIDTH, Hypers
-from tripet.ops.indexing import gather, sum_into
+from tripet.ops.indexing import gather, library_of, quickest, sum_into, tensor_of
 
 SOLVER_ROUNDS = 10
 SOLVER_LEAST_SLOPE = 1e-6
@@ -27,7 +26,7 @@ def log_cutoff_weight(depth: Tensor, function: str) -> Tensor:
     """log f, for an edge that lies `depth` cutoff widths inside its radius. The logarithm keeps softmax exact."""
     if function == "Cosine":
         return 2 * torch.sin(math.pi / 2 * depth.clamp(max=1)).log()
-    return logsigmoid(_bump_logit(depth))
+    return logsigmoid(bump_logit(depth))
 
 
 def atom_radii(centres: Tensor, distances: Tensor, atoms: int, hypers: Hypers) -> Tensor:
@@ -37,44 +36,62 @@ def atom_radii(centres: Tensor, distances: Tensor, atoms: int, hypers: Hypers) -
     return method(centres, distances, atoms, hypers, hypers.num_neighbors_adaptive)
 
 
-def _bump_logit(depth: Any, library: Any = torch) -> Any:
-    return -2 / library.tan(math.pi * depth.clip(DEPTH_MARGIN, 1 - DEPTH_MARGIN))
+def bump_logit(depth: Any) -> Any:
+    return -2 / library_of(depth).tan(math.pi * depth.clip(DEPTH_MARGIN, 1 - DEPTH_MARGIN))
+
+
+def bump_logit_slope(logit: Any) -> Any:
+    """By the depth."""
+    return (4 + logit * logit) * (math.pi / 2)
 
 
 def _solver_radii(centres: Tensor, distances: Tensor, atoms: int, hypers: Hypers, wanted: float) -> Tensor:
     """The model was trained with exactly these steps, converged or not, and a gradient through the last one alone."""
-    # The rounds are many calls on short arrays, and NumPy's calls are several times cheaper.
-    library = torch if distances.is_cuda else np
-    rounds = _solver_rounds(library, centres, distances.detach(), distances.new_zeros(atoms), hypers, wanted)
-    radii, inside, rest, slope = (torch.as_tensor(values, device=distances.device) for values in rounds)
+    last = solver_rounds(quickest(centres), quickest(distances.detach()), atoms, hypers, wanted)
+    radii, inside, rest, slope = map(tensor_of, (last.radii, last.inside, last.rest, last.slope))
     owners = gather(centres, inside)
-    logits = _bump_logit((gather(radii, owners) - gather(distances, inside)) / hypers.cutoff_width_adaptive)
+    logits = bump_logit((gather(radii, owners) - gather(distances, inside)) / hypers.cutoff_width_adaptive)
     radii = radii - (sum_into(atoms, owners, logits.sigmoid()) + rest) / slope
     if radii.requires_grad:
         radii.register_hook(_refuse_second_derivatives)
     return radii.clamp(SMALLEST_RADIUS * hypers.cutoff, hypers.cutoff)
 
 
-def _solver_rounds(library: Any, centres: Any, distances: Any, low: Any, hypers: Hypers, wanted: float) -> list[Any]:
-    """The radii before the last step, the pairs inside them, the excess without those pairs, and its whole slope."""
-    cutoff, width = hypers.cutoff, hypers.cutoff_width_adaptive
-    if library is np:
-        centres, distances, low = centres.numpy(), distances.numpy(), low.numpy()
+class LastRound(NamedTuple):
+    """Where the solver stands before its last step, which is to `radii - step`."""
+
+    radii: Any
+    step: Any
+    rest: Any
+    """The excess of neighbours, without the pairs."""
+    slope: Any
+    """Of the whole excess."""
+    inside: Any
+    """The indices of the pairs inside `radii`."""
+    slopes: Any
+    """Their parts of `slope`."""
+
+
+def solver_rounds(centres: Any, distances: Any, atoms: int, hypers: Hypers, wanted: float) -> LastRound:
+    """On tensors or on NumPy's arrays, without a gradient."""
+    cutoff, width, library = hypers.cutoff, hypers.cutoff_width_adaptive, library_of(distances)
+    low = library.zeros(atoms, dtype=distances.dtype, device=distances.device)
     high, radii = low + cutoff, low + cutoff / 2
     for rounds_left in range(SOLVER_ROUNDS, -1, -1):
         gaps = radii[centres] - distances
         (inside,) = library.where(gaps > 0)
-        owners, logits = centres[inside], _bump_logit(gaps[inside] / width, library)
+        owners, logits = centres[inside], bump_logit(gaps[inside] / width)
         weights = 0.5 + library.tanh(logits / 2) / 2
-        slopes = sum_into(len(low), owners, weights * (1 - weights) * (4 + logits * logits)) * (math.pi / 2 / width)
+        slopes = weights * (1 - weights) * bump_logit_slope(logits) / width
         rest = wanted * ((radii / cutoff) ** 3 - 1)
-        slope = (slopes + 3 * wanted / cutoff**3 * radii * radii).clip(min=SOLVER_LEAST_SLOPE)
-        step = (sum_into(len(low), owners, weights) + rest) / slope
+        slope = (sum_into(atoms, owners, slopes) + 3 * wanted / cutoff**3 * radii * radii).clip(min=SOLVER_LEAST_SLOPE)
+        step = (sum_into(atoms, owners, weights) + rest) / slope
         if not rounds_left or (abs(step) < _SETTLED_STEP).all():
             break
-        low, high, newton = library.where(step <= 0, radii, low), library.where(step <= 0, high, radii), radii - step
+        is_short, newton = step <= 0, radii - step
+        low, high = library.where(is_short, radii, low), library.where(is_short, high, radii)
         radii = library.where((low <= newton) & (newton <= high), newton, (low + high) / 2)
-    return [radii, inside, rest, slope]
+    return LastRound(radii, step, rest, slope, inside, slopes)
 
 
 def _refuse_second_derivatives(gradient: Tensor) -> None:
@@ -93,7 +110,7 @@ def _grid_radii(centres: Tensor, distances: Tensor, atoms: int, hypers: Hypers, 
     place = (distances - GRID_FIRST_PROBE) / spacing
     first = place.detach().floor().long() + 1
     partial = first[:, None] + torch.arange(per_width, device=first.device)
-    weights = _bump_logit((partial - place[:, None]) / per_width).sigmoid() * (partial >= 0)
+    weights = bump_logit((partial - place[:, None]) / per_width).sigmoid() * (partial >= 0)
 
     def tally(owners: Tensor, probes: Tensor, values: Tensor) -> Tensor:
         slots = owners * (count + 1) + probes.clamp(0, count)

@@ -2,10 +2,11 @@
 
 Those that make many calls run in inference mode, where a call is a little cheaper still.
 Arrays have `padded_count` rows. The spare ones hold any finite values, and never reach a real row.
+Edges may come in any order, but unless their reverses are given, rows 2k and 2k + 1 are each other's reverse.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial, reduce
+from functools import cache, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch.nn.functional import pad
 
 from tripet.ops.affine import Affine, padded_count
 from tripet.ops.edges import Edges
-from tripet.ops.plain import ACTIVATIONS, PlainLinear, fill_pooled, project
+from tripet.ops.plain import ACTIVATIONS, PlainLinear, fill_pooled
 from tripet.ops.taped_attention import TokenLayout
 from tripet.ops.weights import LAYER_NORM_EPSILON, AffineNorm, Key, Norm, Projection, Table
 
@@ -24,6 +25,9 @@ _ACTIVATION_GRADIENTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "silu": _aten.silu_backward.default,
     "gated": partial(_aten.glu_backward.default, dim=1),
 }
+
+_weight_norm_gradients = _aten._weight_norm_interface_backward.default
+_SIGNS = torch.tensor([[1], [-1]], dtype=torch.float32, device="cpu")
 
 Terms = list[Tensor] | None
 """What has gathered of some rows' gradient. None if they do not depend on the positions."""
@@ -37,24 +41,32 @@ class TapedRows(NamedTuple):
 
 
 class TapedOps:
-    """See `Ops` for what each method means. It adds to `energies`, and to the `gradients` of geometry and log weights.
+    """See `Ops` for what each method means. It adds to `energies`, and to the edges' `rows` of `gradients`.
 
+    Those hold the derivatives by (x, y, z, d, log weight).
     The tape does not refer to the ops, so activations are freed as soon as the ops are, without a cycle to collect.
     """
 
-    def __init__(self, edges: Edges, keys: Mapping[Key, Tensor], energies: Tensor, gradients: Sequence[Tensor]) -> None:
-        self._edges, self._keys, self._energies, self._gradients = edges, keys, energies, gradients
+    def __init__(
+        self,
+        edges: Edges[np.ndarray],
+        keys: Mapping[Key, np.ndarray],
+        energies: np.ndarray,
+        gradients: np.ndarray,
+        rows: np.ndarray,
+    ) -> None:
+        self._edges, self._energies, self._gradients, self._rows = edges, energies, gradients, rows
+        self._of_log_weights = np.zeros(len(rows))
+        self._keys = {key: (_from_host(values, np.int64), len(values)) for key, values in keys.items()}
         self._records = torch.is_grad_enabled()
-        self._geometry, self._log_weights = (
-            self.input(values.float(), of_edges=True) for values in (edges.geometry, edges.log_weights[:, None])
-        )
+        self._geometry = self._source(_from_host(edges.geometry, np.float32), len(edges.centres))
         self._tape: list[Callable[[], None]] = []
         self._layout: TokenLayout | None = None
 
     def look_up(self, table: Table, add: TapedRows | None = None) -> TapedRows:
-        keys = self._keys[table.key]
-        rows = table.rows.index_select(0, _padded_index(keys.numpy()))
-        return TapedRows(rows, len(keys), None) if add is None else add._replace(values=rows.add_(add.values))
+        keys, count = self._keys[table.key]
+        rows = table.rows.index_select(0, keys)
+        return TapedRows(rows, count, None) if add is None else add._replace(values=rows.add_(add.values))
 
     def linear(self, x: TapedRows | None, weights: PlainLinear, add: Sequence[TapedRows] = ()) -> TapedRows:
         if x and len(weights.affines) == 2:
@@ -84,13 +96,15 @@ class TapedOps:
     @torch.inference_mode()
     def attend(self, nodes: TapedRows, edges: TapedRows, heads: int) -> tuple[TapedRows, TapedRows]:
         if self._layout is None:
-            self._layout = TokenLayout(self._edges.centres.numpy(), nodes.live, self._log_weights.values, heads)
+            self._layout = TokenLayout(self._edges.centres, nodes.live, self._edges.log_weights, heads)
         (node_values, edge_values), gradients_of = self._layout.attend(nodes.values, edges.values)
         outputs = self._source(node_values, nodes.live), self._source(edge_values, edges.live)
-        sources, incoming = (nodes.terms, edges.terms, self._log_weights.terms), [rows.terms for rows in outputs]
+        sources, incoming, of_log_weights = (nodes.terms, edges.terms), [x.terms for x in outputs], self._of_log_weights
 
         def backward() -> None:
-            for terms, gradient in zip(sources, gradients_of(*map(_total, incoming)), strict=True):
+            of_rows, of_weights = gradients_of(*map(_total, incoming))
+            of_log_weights[:] += of_weights
+            for terms, gradient in zip(sources, of_rows, strict=True):
                 if terms is not None:
                     terms.append(gradient)
 
@@ -105,28 +119,27 @@ class TapedOps:
             halves = (edges.terms, lambda g: g[:, :width]), (reverse.terms, lambda g: g[:, width:])
             pairs = self._record(torch.cat([edges.values, reverse.values], dim=1), edges.live, *halves)
         else:
-            pairing = self._pairing
-            pairs = self._record(pairing.by_pair(edges.values), edges.live // 2, (edges.terms, pairing.by_edge))
+            by_edge = edges.terms, lambda g: g.view(-1, width)
+            pairs = self._record(edges.values.view(-1, 2 * width), edges.live // 2, by_edge)
         return self._normalized(pairs, Norm(True, LAYER_NORM_EPSILON))
 
     def average_with_reverse(self, messages: TapedRows, edges: TapedRows, reverse: TapedRows | None) -> TapedRows:
-        if not reverse:
-            turned = partial(torch.index_select, dim=0, index=_padded_index(self._edges.reverse.numpy()))
-            reverse = self._record(turned(edges.values), edges.live, (edges.terms, turned))
+        reverse = reverse or self._record(_turned(edges.values), edges.live, (edges.terms, _turned))
         halves = ((rows.terms, lambda g: g / 2) for rows in (messages, reverse))
         return self._record((messages.values + reverse.values) / 2, edges.live, *halves)
 
     def read_out(self, nodes: TapedRows, node_weights: Projection, edges: TapedRows, edge_weights: Projection) -> None:
-        weights = self._edges.log_weights.exp()
-        per_edge = project(self.output(edges), edge_weights) * weights
-        self._energies.add_(project(self.output(nodes), node_weights)).index_add_(0, self._edges.centres, per_edge)
-        if nodes.terms is not None and edges.terms is not None and self._log_weights.terms is not None:
+        weights = np.exp(self._edges.log_weights)
+        per_edge = _projected(edges, edge_weights) * weights
+        self._energies += _projected(nodes, node_weights) + np.bincount(self._edges.centres, per_edge, nodes.live)
+        if nodes.terms is not None and edges.terms is not None:
             nodes.terms.append(node_weights.weight.expand_as(nodes.values))
-            edges.terms.append(_padded(weights.float()[:, None]) * edge_weights.weight)
-            self._log_weights.terms.append(_padded(per_edge[:, None]))
+            edges.terms.append(_from_host(weights[:, None], np.float32) * edge_weights.weight)
+            self._of_log_weights += per_edge
 
     def pool(self, out: Tensor, nodes: TapedRows, edges: TapedRows) -> None:
-        fill_pooled(out, self._edges, self.output(nodes), self.output(edges))
+        on_tensors = Edges(*map(torch.from_numpy, vars(self._edges).values()))
+        fill_pooled(out, on_tensors, self.output(nodes), self.output(edges))
 
     def detached(self, rows: TapedRows) -> TapedRows:
         return rows._replace(terms=None)
@@ -144,24 +157,22 @@ class TapedOps:
                 rows.terms.append(_padded(gradient))
         while self._tape:
             self._tape.pop()()
-        for gradient, rows in zip(self._gradients, (self._geometry, self._log_weights), strict=True):
-            if rows.terms:
-                gradient += _total(rows.terms)[: rows.live].view_as(gradient)
+        if self._geometry.terms:
+            self._gradients[self._rows, :4] += _total(self._geometry.terms).numpy()[: self._geometry.live]
+        self._gradients[self._rows, 4] += self._of_log_weights
         return [_total(rows.terms)[: rows.live] if rows.terms else None for rows in inputs]
-
-    @cached_property
-    def _pairing(self) -> "_Pairing":
-        return _Pairing(self._edges.reverse.numpy())
 
     def _pair_product(self, pairs: TapedRows, weights: PlainLinear) -> TapedRows:
         of_sums, of_differences = weights.affines
-        both = _for_both_edges(of_sums, of_differences, pairs.values)
-        backward = partial(_for_both_edges, of_sums.backward, of_differences.backward)
-        count, width = len(self._edges.centres), both.shape[1] // 2
+        both = _for_both_edges(of_sums, of_differences, pairs.values.shape[1] // 2, pairs.values)
+        count, width, shape = len(self._edges.centres), both.shape[2], pairs.values.shape
+
+        def backward(gradient: Tensor) -> Tensor:
+            return _for_both_edges(of_sums.backward, of_differences.backward, width, gradient).view(shape)
+
         if pairs.live == count:  # In a part, whose reversed edges are another part's work.
-            return self._record(both[:, :width], count, (pairs.terms, lambda g: backward(pad(g, (0, width)))))
-        pairing = self._pairing
-        return self._record(pairing.by_edge(both), count, (pairs.terms, lambda g: backward(pairing.by_pair(g))))
+            return self._record(both[:, 0], count, (pairs.terms, lambda g: backward(pad(g, (0, width)))))
+        return self._record(both.view(-1, width), count, (pairs.terms, backward))
 
     def _normalized(self, x: TapedRows, norm: Norm) -> TapedRows:
         y, backward = (_layer_norm if norm.centred else _rms_norm)(x.values, norm.epsilon)
@@ -187,30 +198,18 @@ class TapedOps:
         return TapedRows(values, count, own)
 
 
-class _Pairing:
-    """Moves rows between the edges' order and one where each edge has its reverse beside it."""
-
-    def __init__(self, reverse: np.ndarray) -> None:
-        first = np.flatnonzero(np.arange(len(reverse)) < reverse)
-        order = np.stack([first, reverse[first]], axis=1)
-        self._order, self._places = _padded_index(order).flatten(), _padded_index(order.argsort(axis=None))
-
-    def by_pair(self, rows: Tensor) -> Tensor:
-        return rows.index_select(0, self._order).view(-1, 2 * rows.shape[1])
-
-    def by_edge(self, pairs: Tensor) -> Tensor:
-        return pairs.view(-1, pairs.shape[1] // 2).index_select(0, self._places)
+def _for_both_edges(of_sums: Affine, of_differences: Affine, width: int, pairs: Tensor) -> Tensor:
+    """From [a, b] to an edge's product and its reverse's, as (pairs, 2, outputs). The gradient has the same form."""
+    a, b = pairs.view(-1, 2, width).chunk(2, dim=1)
+    return torch.addcmul(of_sums(a + b), of_differences(a - b), _SIGNS)
 
 
-def _for_both_edges(of_sums: Affine, of_differences: Affine, pairs: Tensor) -> Tensor:
-    """From rows [a, b] to an edge's product beside its reverse's. The gradient has the same form."""
-    a, b = pairs.chunk(2, dim=1)
-    even, odd = of_sums(a + b), of_differences(a - b)
-    both = even.new_empty(even.shape[0], 2 * even.shape[1])
-    own, reverse = both.chunk(2, dim=1)
-    torch.add(even, odd, out=own)
-    torch.sub(even, odd, out=reverse)
-    return both
+def _turned(edges: Tensor) -> Tensor:
+    return edges.unflatten(0, (-1, 2)).flip(1).flatten(0, 1)
+
+
+def _projected(rows: TapedRows, weights: Projection) -> np.ndarray:
+    return rows.values.mv(weights.weight).numpy()[: rows.live].astype(np.float64) + weights.bias.item()
 
 
 def _layer_norm(x: Tensor, epsilon: float) -> tuple[Tensor, Affine]:
@@ -220,10 +219,18 @@ def _layer_norm(x: Tensor, epsilon: float) -> tuple[Tensor, Affine]:
 
 
 def _rms_norm(x: Tensor, epsilon: float) -> tuple[Tensor, Affine]:
-    share, lengths = 1 / x.shape[1], torch.linalg.vector_norm(x, dim=1, keepdim=True)
-    factors = torch.full_like(lengths, epsilon).addcmul_(lengths, lengths, value=share).rsqrt_()
-    y = x * factors
-    return y, lambda gradient: gradient.addcmul(y, (gradient * y).sum(1, keepdim=True), value=-share).mul_(factors)
+    """A row times a gain over its length is what weight normalisation does, and torch has that gradient in one call."""
+    rows, width = x.shape
+    if not rows:  # torch would divide by their number.
+        return x, _same
+    lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True).hypot_(_root(width * epsilon))
+    gains = torch.full_like(lengths, width**0.5)
+    return x * (gains / lengths), lambda g: _weight_norm_gradients(g.contiguous(), x.contiguous(), gains, lengths, 0)[0]
+
+
+@cache
+def _root(value: float) -> Tensor:
+    return torch.tensor(value**0.5, dtype=torch.float32, device="cpu")
 
 
 def _same(gradient: Tensor) -> Tensor:
@@ -242,7 +249,7 @@ def _padded(rows: Tensor) -> Tensor:
     return pad(rows, (0, 0, 0, padded_count(rows.shape[0]) - rows.shape[0]))
 
 
-def _padded_index(index: np.ndarray) -> Tensor:
-    padded = np.zeros((padded_count(len(index)), *index.shape[1:]), np.int64)
-    padded[: len(index)] = index
+def _from_host(rows: np.ndarray, dtype: type) -> Tensor:
+    padded: np.ndarray = np.zeros((padded_count(len(rows)), *rows.shape[1:]), dtype)
+    padded[: len(rows)] = rows
     return torch.from_numpy(padded)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tripet.ops.edges import add_forces_and_virials
 from tripet.ops.indexing import sum_into
+from tripet.ops.near import add_by_autograd
 from tripet.ops.plain_pairs import PlainPairs
 from tripet.structures.readings import ENERGY
 
@@ -37,10 +37,10 @@ class PlainZbl:
     reach: float
 
     def add_to(self, table: Tensor, pairs: PlainPairs) -> None:
-        near, elements = pairs.near, pairs.checked.element_rows.long()
+        near, elements = pairs.near.differentiable(), pairs.checked.element_rows.long()
         energies = _energies(self.constants[elements[near.centres], elements[near.neighbors]], near.distances)
         table[:, ENERGY] += sum_into(len(table), near.centres, energies.detach())
-        add_forces_and_virials(table, near, *torch.autograd.grad(energies.sum(), near.vectors, retain_graph=True))
+        add_by_autograd(table, near, energies.sum())
 
 
 def _energies(constants: Tensor, distances: Tensor) -> Tensor:

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
+VOIGT_ROWS, VOIGT_COLUMNS = [0, 1, 2, 1, 0, 0], [0, 1, 2, 2, 2, 1]
+
 
 def to_voigt(matrices: Tensor) -> Tensor:
     """Of the symmetric part."""
-    xx, xy, xz, _, yy, yz, _, _, zz = ((matrices + matrices.mT) / 2).flatten(-2).unbind(-1)
-    return torch.stack([xx, yy, zz, yz, xz, xy], dim=-1)
+    symmetric = (matrices + matrices.mT) / 2
+    return torch.stack([symmetric[..., i, j] for i, j in zip(VOIGT_ROWS, VOIGT_COLUMNS, strict=True)], dim=-1)
 
 
 def from_voigt(components: Tensor) -> Tensor:
