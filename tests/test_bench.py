@@ -30,6 +30,33 @@ def test_no_atoms_is_bad_input(tmp_path, capsys):
     assert "has no atoms" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--structure water192", "needs --model"),
+        ("--cases cpu --model demo", "leave out --model"),
+        ("--model demo -o absent/out.json", "no folder absent"),
+    ],
+)
+def test_bad_options_are_refused_before_any_timing(arguments, message, capsys):
+    assert main(["bench", *arguments.split()]) == 2
+    printed = capsys.readouterr()
+    assert message in printed.err and not printed.out
+
+
+def test_seconds_must_be_a_time(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--seconds", "nan"])
+    assert "0 or more" in capsys.readouterr().err
+
+
+def test_help_names_every_suite(capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "--help"])
+    entry = capsys.readouterr().out.split("\n  --cases")[1].split("\n  --")[0]
+    assert [suite for suite in cases.SUITES if suite not in entry] == []
+
+
 def test_wrong_forces_are_not_timed(tmp_path, monkeypatch):
     sound = PETCalculator.get_forces
     monkeypatch.setattr(PETCalculator, "get_forces", lambda self, atoms: 1.01 * sound(self, atoms))

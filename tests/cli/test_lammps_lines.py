@@ -4,6 +4,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+from oracle import checkpoint_path
 
 from tripet.builtin import DEMO_MODEL
 from tripet.cli import main
@@ -20,7 +21,14 @@ def test_the_lines_pass_on_every_option(capsys):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"), [("--elements O Au", "lacks Au"), ("--elements O --variant pbe0", "pbe0")]
+    ("arguments", "message"),
+    [
+        ("--elements O Au", "lacks Au"),
+        ("--elements o", "chemical symbols"),
+        ("--elements O --variant pbe0", "pbe0"),
+        (f"--elements O --model {checkpoint_path('conditioning')} --charge 99", "charge must be"),
+        (f"--elements O --model {checkpoint_path('conditioning')} --spin 0", "spin multiplicity must be"),
+    ],
 )
 def test_bad_input_prints_no_lines(arguments, message, capsys):
     assert main(f"lammps --model demo {arguments}".split()) == 2

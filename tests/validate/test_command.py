@@ -85,6 +85,7 @@ def test_a_failed_check_exits_with_1_and_thresholds_are_copied():
         (f"--calculator {EMT} --scan-direction 0,0,0", "scan_direction"),
         (f"--calculator {EMT} --gradient-components x", "such as 12z"),
         (f"--calculator {EMT} --nve-ps nan", "nve_ps"),
+        ("--model demo --nve-replicas 10001", "nve_replicas"),
         (f"--calculator {EMT} --jobs 0", "jobs"),
         (f"--calculator {EMT} --thresholds in.xyz", "not TOML"),
         (f"--calculator {EMT} --thresholds unknown.toml", "unknown threshold 'force'"),

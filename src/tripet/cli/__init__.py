@@ -11,12 +11,12 @@ import tripet
 from tripet.errors import BAD_INPUT, InputError, OutOfMemoryError
 
 _COMMANDS = {
-    "eval": "compute energy, forces and stress for every structure in a file",
-    "relax": "minimise the energy of each structure in a file",
+    "eval": "compute energy, forces and stress for every structure in some files",
+    "relax": "minimise the energy of every structure in some files",
     "md": "run molecular dynamics",
     "lammps": "print the lines that give a LAMMPS input script a model's forces",
     "validate": "show whether a faster arithmetic or calculator keeps the physics",
-    "bench": "time force calls or matrix products, beside the peers that are installed",
+    "bench": "time force calls, whole jobs or matrix products, beside upet if it is installed",
     "models": "list, describe and download models",
 }
 

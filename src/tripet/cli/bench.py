@@ -1,4 +1,4 @@
-"""`tripet bench`: time force calls or matrix products, beside the peers that are installed."""
+"""`tripet bench`: time force calls, whole jobs or matrix products, beside upet if it is installed."""
 
 import argparse
 import json
@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tripet.cli.model_options import add_model_options, model_settings
+from tripet.cli.run_options import value_of
 from tripet.errors import InputError
+from tripet.motion.settings import NOT_NEGATIVE
 from tripet.numerics.precisions import named_precision
 
 if TYPE_CHECKING:
@@ -20,11 +22,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cases",
         metavar="A,B",
-        help="cases or suites: headline (the default on a GPU), wide, large, changing, cpu (the default on a CPU)",
+        help="cases such as S-192, or the suites headline (the default on a GPU), wide, large, changing, dispersion "
+        "and cpu (the default on a CPU)",
     )
     parser.add_argument("--structure", metavar="FILE", help="time --model on this file or built-in structure instead")
     parser.add_argument("--precision", default="auto", metavar="A,B", help="one or more (default: %(default)s)")
-    parser.add_argument("--seconds", type=float, default=2.0, help="to time each row for (default: %(default)s)")
+    parser.add_argument(
+        "--seconds", type=value_of(NOT_NEGATIVE), default=2.0, help="to time each row for (default: %(default)s)"
+    )
     parser.add_argument("--no-peers", action="store_true", help="leave upet out")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE.json", help="write the results as JSON")
     parser.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
@@ -56,6 +61,8 @@ def run(arguments: argparse.Namespace) -> int:
         coming = _rows(arguments, _cases(arguments, "headline" if device.type == "cuda" else "cpu"), precisions, device)
     if arguments.output and arguments.output.exists() and not arguments.overwrite:
         raise InputError(f"{arguments.output} exists; pass --overwrite to replace it")
+    if arguments.output and not arguments.output.parent.is_dir():
+        raise InputError(f"cannot write {arguments.output}: there is no folder {arguments.output.parent}")
     results = {"version": FORMAT_VERSION, "benchmark": arguments.mode, "hardware": describe(device), "rows": []}
     rows: list[dict[str, Any]] = []
     try:
@@ -74,8 +81,10 @@ def _cases(arguments: argparse.Namespace, default_suite: str) -> dict[str, "Case
     from tripet.files.reading import read_structure
 
     if arguments.model or arguments.structure:
-        if arguments.cases or not arguments.model:
-            raise InputError("give either --cases, or --model with an optional --structure")
+        if arguments.cases:
+            raise InputError("--cases have their own models and structures, so leave out --model and --structure")
+        if not arguments.model:
+            raise InputError("--structure needs --model, such as --model demo")
         structure = arguments.structure or "water192"
         if not len(atoms := read_structure(structure)):
             raise InputError(f"{structure} has no atoms")

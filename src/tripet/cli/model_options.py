@@ -19,12 +19,12 @@ def add_model_options(parser: argparse.ArgumentParser, default_model: str | None
     group.add_argument("--model-version", metavar="X.Y.Z", help="of a published model (default: the newest)")
     group.add_argument("--variant", help="which of several energy heads, such as pbe0 or energy/pbe0")
     group.add_argument("--dispersion", metavar="FUNCTIONAL", help="add D3(BJ) for r2scan, pbe or another functional")
-    group.add_argument("--dispersion-reach", type=float, metavar="Å", help="(default: 31.75, which is 60 bohr)")
+    group.add_argument("--dispersion-reach", type=float, metavar="Å", help="where D3's pairs end (default: 31.75)")
     group.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     group.add_argument(
         "--strategy", choices=STRATEGIES, help="split every product, or those it speeds up (default: by precision)"
     )
-    group.add_argument("--memory-budget", type=float, metavar="GIB", help="(default: most of the free memory)")
+    group.add_argument("--memory-budget", type=float, metavar="GIB", help="a limit (default: by what is free)")
 
 
 def add_precision_option(parser: argparse.ArgumentParser) -> None:

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = partial(add_setting, group, RelaxSettings)
     add("fmax", "F", "largest force left, eV/Å")
     add("steps", "N", "most steps for a structure")
-    add("optimizer", "lbfgs|fire2", "fire2 takes the path of ASE's")
+    add("optimizer", "lbfgs|fire2", "fire2 takes the same steps as ASE's FIRE2")
     add("cell", help="relax the cell too")
     add("pressure", "GPA", "with --cell")
     add("smax", "GPA", "largest stress left beyond the pressure, with --cell")

@@ -14,6 +14,7 @@ from ase import Atoms
 
 from tripet.errors import InputError
 from tripet.files.reading import read_structures
+from tripet.motion.settings import MOST_REPLICAS
 from tripet.validate.documents import Data, PathLike, to_json
 from tripet.validate.frames import Frame, full_workloads, small_workloads, with_companions
 
@@ -47,6 +48,8 @@ class Settings:
         for name, value in vars(self).items():
             if isinstance(value, int | float) and not 0 < value < math.inf:
                 raise InputError(f"{name} must be a positive number, not {value}")
+        if self.nve_replicas > MOST_REPLICAS:
+            raise InputError(f"nve_replicas may be {MOST_REPLICAS:,} at most, not {self.nve_replicas:,}")
         if len(set(self.gradient_steps)) < 3 or not all(0 < step < 1 for step in self.gradient_steps):
             raise InputError("gradient_steps must be three or more different numbers between 0 and 1")
         if len(self.scan_direction) != 3 or not 0 < math.hypot(*self.scan_direction) < math.inf:
