@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.figure import Figure
 
 from tripet.bench.tables import gain
@@ -23,6 +24,11 @@ Row = dict[str, Any]
 
 def rows(name: str) -> list[Row]:
     return json.loads((DOCS / "data" / f"{name}.json").read_text())["rows"]
+
+
+def row_of(name: str, case: str, contender: str | None = None) -> Row:
+    """tripet's row comes first in a case."""
+    return next(row for row in rows(name) if row["case"] == case and contender in (None, row["contender"]))
 
 
 def table(headings: str, lines: Iterable[Iterable[str]]) -> str:
@@ -52,7 +58,7 @@ def beside_upet(name: str) -> str:
 
 
 def by_precision() -> str:
-    upet = next(row for row in rows("headline") if (row["case"], row["contender"]) == ("S-17280", "upet"))
+    upet = row_of("headline", "S-17280", "upet")
     lines = (
         [r["contender"], figure(r["mean_ms"]), f"{upet['median_ms'] / r['mean_ms']:.1f}×"] for r in rows("precisions")
     )
@@ -142,6 +148,52 @@ def gate() -> str:
     return table("|".join(["case", "plain fp32 (eV/Å)", *precisions]), lines)
 
 
+STARTS = {
+    "distorted crystals": "Crystals, rattled by 0.3 Å and strained by 8%, with their cells",
+    "crystals with a close contact": "Crystals with two atoms 0.9 to 1.4 Å apart, with their cells",
+    "distorted molecules": "Molecules, rattled by 0.2 Å",
+    "molecules at a saddle": "Molecules near a saddle point",
+    "slabs": "CO on Pt(111)",
+}
+
+
+def optimizers() -> str:
+    def line(kind: str) -> list[str]:
+        both = [row_of("optimizers", kind, name) for name in ("lbfgs", "fire2")]
+        gaps = np.subtract(*(row["energies_per_atom"] for row in both))
+        converged = ", ".join(str(row["converged"]) for row in both)
+        steps = ", ".join(f"{np.mean(row['steps']):.0f}" for row in both)
+        return [STARTS[kind], converged, steps, f"{(gaps < -2e-3).sum()}, {(gaps > 2e-3).sum()}"]
+
+    return table("Starts|Converged|Mean steps|Ends lower than the other", map(line, STARTS))
+
+
+def projection() -> str:
+    """The page states these assumptions."""
+    bytes_per_ms, launching_ms = 200e6, 10
+    (measured,), small = rows("exchange"), row_of("headline", "S-17280")
+    ranks, by_size = len(measured["bytes_by_rank"]), sorted(rows("large"), key=lambda row: row["atoms"])
+    whole = [row for row in by_size if row["parts"] == 1][-1]
+
+    def line(atoms: int, timed: Row, dividing: float) -> list[str]:
+        kernels = timed["mean_ms"] * atoms / timed["atoms"] / ranks
+        exchange = max(measured["bytes_by_rank"]) * (atoms / measured["atoms"]) ** (2 / 3) / bytes_per_ms
+        times = kernels, exchange, dividing, max(kernels, launching_ms) + exchange + dividing
+        return [f"{atoms:,}", *(f"{float(f'{time:.2g}'):g}" for time in times)]
+
+    lines = line(small["atoms"], small, 3), line(by_size[-1]["atoms"], whole, 30)
+    return table("atoms|kernels (ms)|exchange (ms)|dividing and checking (ms)|projected step (ms)", lines)
+
+
+def phrases() -> dict[str, str]:
+    sent = rows("exchange")[0]["bytes_by_rank"]
+    return {
+        "most-atoms": f"{max(row['atoms'] for row in rows('large')):,}",
+        "cpu-gain": f"{gain(row_of('cpu', 'S-192'), rows('cpu')):.1f}",
+        "bytes-sent": f"{min(sent) / 1e6:.0f} to {max(sent) / 1e6:.0f} MB",
+    }
+
+
 def plot_scaling() -> None:
     data = [row for name in ("headline", "large") for row in rows(name) if row["case"].startswith("S-")]
     series = {
@@ -223,6 +275,9 @@ def tables() -> dict[str, str]:
             "profile", "ms (launches)", "kernel", "case", lambda r, _: f"{r['total_ms']:.2f} ({r['launches']})"
         ),
         "gate": gate(),
+        "optimizers": optimizers(),
+        "projection": projection(),
+        **phrases(),
         **study(STUDY),
     }
 
