@@ -15,7 +15,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib import import_module
 from queue import SimpleQueue
-from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 _MOST = 16
@@ -90,22 +89,12 @@ def serve() -> None:
     # Whatever a library prints must stay out of the replies.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    _import_tasks()
+    import_module("tripet.runs.tasks")  # Now, while the parent is still loading its model.
     with suppress(EOFError, BrokenPipeError):
         while True:
             function, arguments = pickle.loads(_receive(sys.stdin.buffer))
             _send(pickle.dumps(function(*arguments), pickle.HIGHEST_PROTOCOL), replies)
     os._exit(0)
-
-
-def _import_tasks() -> None:
-    """A third of the time would go to `scipy.integrate`, which `ase.dft` imports for a function that NumPy has too."""
-    stand_in = sys.modules["scipy.integrate"] = ModuleType("scipy.integrate")
-    vars(stand_in)["trapezoid"] = import_module("numpy").trapezoid
-    with suppress(ImportError):
-        import_module("ase.dft")
-    del sys.modules["scipy.integrate"]
-    import_module("tripet.runs.tasks")
 
 
 def _start() -> subprocess.Popen:
