@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tripet.errors import InputError
 from tripet.files.formats import is_named_as_structures
 from tripet.files.reading import CutShortError, Entry, count_entries, locate, read_entries
+from tripet.files.restart import restart_path_of
 
 _SELECTION = re.compile(r"(.+)@(-?\d+|(?:-?\d+)?(?::(?:-?\d+)?){1,2})", re.DOTALL)
 _ALL = slice(None)
@@ -74,7 +75,7 @@ class Inputs:
         self.has_folder, before = True, len(self._files)
         own = set()
         if output and output.parent.is_dir() and output.parent.samefile(folder):
-            restart = output.with_name(f"{output.name}.restart")
+            restart = restart_path_of(output)
             if restart.exists() or (output.is_file() and not output.stat().st_size):
                 own = {output.name, restart.name}
         for name in sorted({path.name for path in Path(folder).iterdir()} - own, key=_by_numbers):

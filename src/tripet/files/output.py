@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tripet.errors import InputError
-from tripet.files.restart import Restart
+from tripet.files.restart import Restart, restart_path_of
 
 OUTPUT, LOG = "output", "log"
 """The names of streams. Those of replicas are their numbers."""
@@ -38,7 +38,7 @@ class Destination:
 
     @property
     def restart_path(self) -> Path:
-        return self.path.with_name(f"{self.path.name}.restart")
+        return restart_path_of(self.path)
 
     def check(self, *others: Path) -> None:
         """Of the output, and of other files that the run will write."""

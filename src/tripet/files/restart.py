@@ -16,6 +16,10 @@ from tripet.files.restart_1 import from_format_1
 VERSION = 2
 
 
+def restart_path_of(output: Path) -> Path:
+    return output.with_name(f"{output.name}.restart")
+
+
 @dataclass
 class Restart:
     settings: dict[str, Any]

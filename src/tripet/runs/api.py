@@ -15,6 +15,7 @@ from tripet.errors import InputError, StructureError
 from tripet.files.frames import Frame, without_labels
 from tripet.motion.pool import Pool
 from tripet.motion.settings import COUNT, MDSettings, RelaxSettings, ramp_settings
+from tripet.properties.arguments import require_potential
 from tripet.runs.simulation import Moment, Simulation
 from tripet.runs.tasks import PARCEL_ATOMS, finished_frame, in_parcels, starts_of
 from tripet.runs.workers import Workers, worker_count
@@ -34,7 +35,8 @@ def relax(structures: Atoms | Iterable[Atoms], potential: Potential, **options: 
 
     In a list, a bad structure gives a warning, and comes back unmoved with `info["error"]`. Alone, it raises.
     """
-    settings, inputs = _settings(RelaxSettings, options), _copies(structures, potential)
+    require_potential(potential)
+    settings, inputs = _settings(RelaxSettings, options), _copies(structures)
     pool, relaxed, problems = Pool(potential, settings), dict[int, Atoms](), dict[int, str]()
     with Workers(_analysts(inputs, potential, settings)) as workers:
         # Without the user's own fields, which another process may be unable to load.
@@ -75,9 +77,10 @@ def md(
 
     A replica that blows up ends with its last good frame. Once the others are done, a `StructureError` says so.
     """
+    require_potential(potential)
     COUNT.check("steps", steps)
     settings = _settings(MDSettings, {"ensemble": ensemble, **options, **ramp_settings(temperature, steps)})
-    simulation = Simulation(potential, _copies(structures, potential), settings)
+    simulation = Simulation(potential, _copies(structures), settings)
     _raise_first_failure(simulation)
     return _frames(simulation, settings.interval, steps)
 
@@ -89,7 +92,7 @@ def _frames(simulation: Simulation, interval: int, steps: int) -> Iterator[Atoms
     if simulation.starts:
         yield from labelled(Moment(0, simulation.replicas))
     for moment in simulation.moments(steps, [interval]):
-        if moment.step == steps or (moment.step % interval == 0) != moment.are_lost:
+        if moment.step == steps or moment.is_frame_due(interval):
             yield from labelled(moment)
     _raise_first_failure(simulation)
 
@@ -113,9 +116,7 @@ def _in_python(message: str) -> str:
     return re.sub(r"--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), message)
 
 
-def _copies(structures: Atoms | Iterable[Atoms], potential: Potential) -> list[Atoms]:
-    if not isinstance(potential, Potential):
-        raise InputError("the potential must come from tripet.load, or be a PETCalculator's .potential")
+def _copies(structures: Atoms | Iterable[Atoms]) -> list[Atoms]:
     copies = []
     for atoms in [structures] if isinstance(structures, Atoms) else structures:
         if not isinstance(atoms, Atoms):

@@ -195,7 +195,7 @@ class _Writer:
         with self._timed("writing"):
             while self.moments and self._output:
                 moment = self.moments.popleft()
-                if (moment.step % self._settings.interval == 0) != moment.are_lost:
+                if moment.is_frame_due(self._settings.interval):
                     self._format(moment)
                 if not moment.are_lost and self._extras.log and moment.step % self._extras.log_interval == 0:
                     header = "" if self._output.has_written(LOG) else log_header()

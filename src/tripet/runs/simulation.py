@@ -37,6 +37,10 @@ class Moment(NamedTuple):
     are_lost: bool = False
     """Whether this is the last good state of replicas that blow up in the next step."""
 
+    def is_frame_due(self, interval: int) -> bool:
+        """Lost replicas end with this state, unless the interval has given them its frame already."""
+        return (self.step % interval == 0) != self.are_lost
+
 
 class Simulation:
     """Each start has `settings.replicas` replicas, in a row. One that fails is left behind, and the others go on."""
