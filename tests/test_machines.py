@@ -4,6 +4,7 @@ import os
 import resource
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -172,7 +173,9 @@ def test_a_users_own_process_group_is_used(backend, device, monkeypatch):
 def test_a_torch_without_working_onednn_operations_takes_plain_products(stand_in, monkeypatch):
     model, water = checkpoint_path("solver"), structure("water_24")
     (expected,) = tripet.load(model, device="cpu", precision="fp64").evaluate([water])
-    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", stand_in, raising=False)
+    monkeypatch.setattr(
+        torch.ops.mkldnn, "_linear_pointwise", stand_in and SimpleNamespace(default=stand_in), raising=False
+    )
     monkeypatch.setattr(affine, "_has_exact_onednn", affine._has_exact_onednn.__wrapped__)
     assert_same(tripet.load(model, device="cpu", precision="fp32").evaluate([water])[0], expected, 1e-3)
 

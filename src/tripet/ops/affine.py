@@ -24,16 +24,11 @@ class CpuAffine:
     """In FP32, out of autograd's sight. Its rows should be as many as `padded_count` says."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, precision: Precision) -> None:
-        is_packed = packs_weights(precision, weight.device)
-        self._multiply = _packed_product if is_packed else functional.linear
-        self._weight, self._transposed = (_packed(w) if is_packed else w for w in (weight, weight.T))
-        self._bias = bias
+        make = _packed_affine if packs_weights(precision, weight.device) else _unpacked_affine
+        self._forward, self.backward = make(weight, bias), make(weight.T, None)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._multiply(x, self._weight, self._bias)
-
-    def backward(self, gradient: Tensor) -> Tensor:
-        return self._multiply(gradient, self._transposed, None)
+        return self._forward(x)
 
 
 def padded_count(rows: int) -> int:
@@ -57,7 +52,7 @@ def _has_exact_onednn() -> bool:
     bias = weight.sum(1)
     try:
         with exact_arithmetic(x.device):
-            return _packed_product(x, _packed(weight), bias).equal(x @ weight.T + bias)
+            return _packed_affine(weight, bias)(x).equal(x @ weight.T + bias)
     except (AttributeError, RuntimeError, TypeError):
         return False
 
@@ -67,9 +62,11 @@ def _plain_affine(columns: Tensor, bias: Tensor | None, precision: Precision, x:
     return y if bias is None else y.add_(bias)
 
 
-def _packed(weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None)
+def _unpacked_affine(weight: Tensor, bias: Tensor | None) -> Affine:
+    return lambda x: functional.linear(x, weight, bias)
 
 
-def _packed_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+def _packed_affine(weight: Tensor, bias: Tensor | None) -> Affine:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None)
+    multiply = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: multiply(x, packed, bias, "none", [], "")

@@ -66,6 +66,7 @@ class PlainBackend:
     @contextmanager
     def sample(self, atoms: int, edges: int) -> Iterator[EdgeSet]:
         centres, lengths = np.arange(edges) * atoms // max(edges, 1), np.full((edges, 4), self.hypers.cutoff / 4)
+        # Mirrored, so that each edge has a reverse other than itself.
         near = Near(*map(self.for_geometry, (centres, atoms - 1 - centres, lengths[:, :3], lengths[:, 3])))
         checked = Checked(*[torch.zeros(atoms, dtype=torch.int32, device=self.device)] * len(Checked._fields))
         # A fixed radius keeps every pair.

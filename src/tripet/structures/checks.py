@@ -80,6 +80,8 @@ def checked_geometry(structure: Structure) -> tuple[np.ndarray, float]:
     size = np.abs(cell).max()
     if not size < MAX_COORDINATE:
         raise StructureError(f"the cell {cell.tolist()} is not finite or is beyond {MAX_COORDINATE:g} Å")
+    if not size and not structure.periodic.any():  # A molecule, which is spared the decomposition below.
+        return np.zeros((3, 3)), 0.0
     volume = abs(np.linalg.det(cell))
     if volume <= FLAT * size**3:
         if np.linalg.matrix_rank(cell, rtol=FLAT) < 3:
