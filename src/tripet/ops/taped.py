@@ -6,7 +6,7 @@ Edges may come in any order, but unless their reverses are given, rows 2k and 2k
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +26,6 @@ _ACTIVATION_GRADIENTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "gated": partial(_aten.glu_backward.default, dim=1),
 }
 
-_weight_norm_gradients = _aten._weight_norm_interface_backward.default
 _SIGNS = torch.tensor([[1], [-1]], dtype=torch.float32, device="cpu")
 
 Terms = list[Tensor] | None
@@ -219,18 +218,10 @@ def _layer_norm(x: Tensor, epsilon: float) -> tuple[Tensor, Affine]:
 
 
 def _rms_norm(x: Tensor, epsilon: float) -> tuple[Tensor, Affine]:
-    """A row times a gain over its length is what weight normalisation does, and torch has that gradient in one call."""
-    rows, width = x.shape
-    if not rows:  # torch would divide by their number.
-        return x, _same
-    lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True).hypot_(_root(width * epsilon))
-    gains = torch.full_like(lengths, width**0.5)
-    return x * (gains / lengths), lambda g: _weight_norm_gradients(g.contiguous(), x.contiguous(), gains, lengths, 0)[0]
-
-
-@cache
-def _root(value: float) -> Tensor:
-    return torch.tensor(value**0.5, dtype=torch.float32, device="cpu")
+    share, lengths = 1 / x.shape[1], torch.linalg.vector_norm(x, dim=1, keepdim=True)
+    factors = torch.full_like(lengths, epsilon).addcmul_(lengths, lengths, value=share).rsqrt_()
+    y = x * factors
+    return y, lambda gradient: gradient.addcmul(y, (gradient * y).sum(1, keepdim=True), value=-share).mul_(factors)
 
 
 def _same(gradient: Tensor) -> Tensor:
