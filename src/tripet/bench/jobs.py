@@ -33,7 +33,7 @@ from tripet.files.xyz import split_frames
 from tripet.motion.settings import MDSettings, RelaxSettings
 from tripet.runs.batches import run_batches
 from tripet.runs.digests import Digests
-from tripet.runs.dynamics import Extras, run_dynamics
+from tripet.runs.dynamics import RunOptions, run_dynamics
 from tripet.runs.session import Session, open_session
 from tripet.structures.packing import pack
 
@@ -122,7 +122,7 @@ def _run(job: Job, frames: list[str], model: dict[str, Any], folder: str) -> tup
         open_session(command, Inputs([str(source)]), destination, model) as session,
     ):
         if isinstance(settings, MDSettings):
-            run_dynamics(session, settings, job.count, Extras(log=Path(folder) / "log.csv" if job.logs else None))
+            run_dynamics(session, settings, job.count, RunOptions(log=Path(folder) / "log.csv" if job.logs else None))
         else:
             run_batches(session, settings, Digests())
     return time.perf_counter() - start, session

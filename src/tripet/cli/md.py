@@ -55,10 +55,10 @@ def run(arguments: argparse.Namespace) -> int:
     check_suffix(arguments.log, ".csv")
     check_suffix(arguments.plot, *PLOT_SUFFIXES)
     with start_session(arguments, *filter(None, (arguments.log, arguments.plot))) as session:
-        from tripet.runs.dynamics import Extras, run_dynamics
+        from tripet.runs.dynamics import RunOptions, run_dynamics
 
-        extras = Extras(bool(arguments.each_frame), arguments.log, arguments.log_interval, arguments.plot)
-        return run_dynamics(session, settings, arguments.steps, extras)
+        options = RunOptions(bool(arguments.each_frame), arguments.log, arguments.log_interval, arguments.plot)
+        return run_dynamics(session, settings, arguments.steps, options)
 
 
 def _temperature(text: str) -> float | tuple[float, ...]:

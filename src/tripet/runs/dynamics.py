@@ -31,7 +31,7 @@ _HIDDEN_INTERVAL = 10
 """From this many steps between frames, this process formats one in less time than a GPU takes for the next."""
 
 
-class Extras(NamedTuple):
+class RunOptions(NamedTuple):
     """What the command takes beyond the settings."""
 
     each_frame: bool = False
@@ -40,17 +40,17 @@ class Extras(NamedTuple):
     plot: Path | None = None
 
 
-def run_dynamics(session: Session, settings: MDSettings, steps: int, extras: Extras) -> int:
+def run_dynamics(session: Session, settings: MDSettings, steps: int, options: RunOptions) -> int:
     """Run until step `steps`, and give the exit code. Every rank integrates, and the leader writes."""
     team, output = session.team, None
     with session.stopwatch.timed("reading"):
-        starts = _read_starts(session, settings, extras.each_frame)
+        starts = _read_starts(session, settings, options.each_frame)
     paths = _trajectory_paths(session.destination.path, settings.replica_count(len(starts)))
     with ExitStack() as stack:
         stack.enter_context(session.deferring_signals())
         if team.leads:
-            streams = _streams(paths, settings.interval, extras.log)
-            output = stack.enter_context(session.open_output(settings, streams, each_frame=extras.each_frame))
+            streams = _streams(paths, settings.interval, options.log)
+            output = stack.enter_context(session.open_output(settings, streams, each_frame=options.each_frame))
         settings, saved = team.broadcast(output and (output.settled(settings), output.resumed_state))
         with session.stopwatch.timed("launching"):
             simulation = Simulation(session.potential, starts, settings, saved, session.stopwatch)
@@ -61,10 +61,10 @@ def run_dynamics(session: Session, settings: MDSettings, steps: int, extras: Ext
         frames = (steps - simulation.step) // settings.interval * (settings.interval < _HIDDEN_INTERVAL)
         seconds = frames * simulation.replicas.atom_count * _FORMATTING_SECONDS * team.leads
         workers = stack.enter_context(Workers(worker_count(session.potential.device.type, seconds)))
-        writer = _Writer(session, simulation, settings, extras, output, workers)
-        speed = _advance(session, simulation, settings, steps, extras, writer, is_new=not saved)
-    if output and extras.log and extras.plot and output.has_written(LOG):
-        plot_log(extras.log, extras.plot)
+        writer = _Writer(session, simulation, settings, options, output, workers)
+        speed = _advance(session, simulation, settings, steps, options, writer, is_new=not saved)
+    if output and options.log and options.plot and output.has_written(LOG):
+        plot_log(options.log, options.plot)
     code = _report(
         session, simulation, steps, list(paths.values()), f"({steps * settings.timestep / 1000:g} ps){speed}"
     )
@@ -112,12 +112,12 @@ def _advance(
     simulation: Simulation,
     settings: MDSettings,
     steps: int,
-    extras: Extras,
+    options: RunOptions,
     writer: "_Writer",
     is_new: bool,
 ) -> str:
     """Gives the speed, in words."""
-    intervals = [settings.interval, *[extras.log_interval] * bool(extras.log)]
+    intervals = [settings.interval, *[options.log_interval] * bool(options.log)]
     first, started, shown, speed = 0, 0.0, 0.0, ""
     if is_new and simulation.replicas.indices:
         writer.moments.append(Moment(0, simulation.replicas))
@@ -182,11 +182,11 @@ class _Writer:
         session: Session,
         simulation: Simulation,
         settings: MDSettings,
-        extras: Extras,
+        options: RunOptions,
         output: Output | None,
         workers: Workers,
     ) -> None:
-        self._simulation, self._settings, self._extras = simulation, settings, extras
+        self._simulation, self._settings, self._options = simulation, settings, options
         self._output, self._workers, self._timed = output, workers, session.stopwatch.timed
         self.moments: deque[Moment] = deque()
         self._formatting: deque[Pending] = deque()
@@ -197,7 +197,7 @@ class _Writer:
                 moment = self.moments.popleft()
                 if moment.is_frame_due(self._settings.interval):
                     self._format(moment)
-                if not moment.are_lost and self._extras.log and moment.step % self._extras.log_interval == 0:
+                if not moment.are_lost and self._options.log and moment.step % self._options.log_interval == 0:
                     header = "" if self._output.has_written(LOG) else log_header()
                     values = thermodynamics(moment.replicas, self._settings)
                     rows = log_rows(moment.step, self._settings.timestep, moment.replicas.indices, values)
