@@ -56,11 +56,11 @@ def whole_step(request, **changes):
 
 
 def attention_passes(head_width, precision, edges):
-    floats, layout = torch.empty(4), attention.Layout(8, head_width, PRECISIONS[precision], edges)
+    floats, layout = torch.empty(4), attention.Layout(8, head_width, PRECISIONS[precision], edges, CAPABILITY == 90)
     rows = attention.TokenRows(floats, floats)
-    arrays = attention.Arrays(rows, rows, rows, floats, floats.int(), floats.int())
+    arrays = attention.Arrays(rows, rows, rows, floats, floats.int(), floats.int(), floats.int())
     attention.attend(arrays, None, layout)
-    attention.attend(arrays, attention.Gradients(rows, rows, floats), layout)
+    attention.attend(arrays, attention.Gradients(rows, rows, floats, floats, rows), layout)
 
 
 def main():

@@ -40,6 +40,15 @@ class Bench:
         self._edge_count, self._inputs = pairs.count_edges(), []
         self._edge_set = pairs.edges(self._edge_count)
         self.ops = self._edge_set.ops()
+        paired = getattr(self._edge_set, "_paired", None)
+        self._edge_rows, self._row_edges = (paired.edge_rows, paired.row_edges) if paired else (slice(None),) * 2
+        assert self._edge_count != self.atoms
+
+    def by_row(self, values):
+        return values[self._row_edges] if len(values) == self._edge_count else values
+
+    def by_edge(self, values):
+        return values[self._edge_rows] if len(values) == self._edge_count else values
 
     def values(self, *shape):
         return torch.randn(*shape, generator=self._random, dtype=torch.float64).to(DEVICE)
@@ -47,26 +56,31 @@ class Bench:
     def stored(self, *shape):
         return self._backend.store(self.values(*shape))
 
-    def rows(self, of_edges=True, width=WIDTH, size=1.0):
-        rows = self.ops.input(size * self.stored(self._edge_count if of_edges else self.atoms, width), of_edges)
+    def rows(self, of_edges=True, width=WIDTH, size=1.0, mean=0.0):
+        rows = self.ops.input(
+            self.by_row(size * self.stored(self._edge_count if of_edges else self.atoms, width) + mean), of_edges
+        )
         self._inputs.append(rows if torch.is_tensor(rows) else replace(rows, width=width))
         return self._inputs[-1]
 
     def linear(self, x, inputs=WIDTH, outputs=WIDTH, add=(), **kind):
         bias = self.values(102, outputs) if "geometry" in kind else self.values(outputs)
         linear = Linear("", self.values(outputs, inputs) / max(inputs, 1) ** 0.5, bias, **kind)
-        return self.ops.linear(x, self._backend.prepare(linear, self._precision), add)
+        return self.ops.linear(x, self.prepared(linear), add)
+
+    def prepared(self, linear):
+        return self._backend.prepare(linear, self._precision)
 
     def run(self, operation):
         """What it gives, the gradients of its inputs, and what reaches the atoms' energies and forces."""
         outputs = operation(self)
         tensors = [rows if torch.is_tensor(rows) else self.ops.output(rows) for rows in outputs]
-        seeds = [(rows, self.stored(*values.shape)) for rows, values in zip(outputs, tensors, strict=True)]
+        seeds = [(rows, self.by_row(self.stored(*values.shape))) for rows, values in zip(outputs, tensors, strict=True)]
         seeds = [seed for seed in seeds if getattr(seed[0], "slot", None) or getattr(seed[0], "grad_fn", None)]
         tensors += self.ops.backward(seeds, self._inputs)
         table = torch.zeros(self.atoms, COLUMNS, dtype=torch.float64, device=DEVICE)
         self._edge_set.add_to(table)
-        return [values.detach().double() for values in (*tensors, table) if values is not None]
+        return [self.by_edge(values).detach().double() for values in (*tensors, table) if values is not None]
 
 
 def assert_twins(operation, precision="fp16x3", gradients=True):
@@ -84,7 +98,7 @@ def assert_twins(operation, precision="fp16x3", gradients=True):
                 with torch.no_grad():
                     bench.ops = bench._edge_set.ops()
                     outputs = operation(bench)
-                results.append([bench.ops.output(rows).double() for rows in outputs])
+                results.append([bench.by_edge(bench.ops.output(rows)).double() for rows in outputs])
             else:
                 results.append(bench.run(operation))
     assert any(values.any() for values in results[1])
@@ -97,7 +111,7 @@ def residuals(b):
 
 
 def silu(b):
-    return [b.linear(b.linear(b.rows(), activation="silu"))]
+    return [b.linear(b.linear(b.rows(), add=add, activation="silu")) for add in ((), (b.rows(),))]
 
 
 def gated_after_rms_norm(b):
@@ -114,7 +128,7 @@ def edge_inputs(b):
 
 
 def edge_pairs(b, in_part=False):
-    edges = b.rows()
+    edges = b.rows(mean=1.0)
     paired = b.ops.pair_with_reverse(edges, b.rows() if in_part else None)
     hidden = b.linear(paired, 2 * WIDTH, 2 * WIDTH, activation="silu", input_sections=2)
     return [b.linear(hidden, 2 * WIDTH, add=(edges,))]
@@ -126,7 +140,7 @@ def edge_pairs_of_a_part(b):
 
 def norms(b):
     affine = [b.ops.normalize(b.rows(), AffineNorm(norm, b.stored(WIDTH), b.stored(WIDTH))) for norm in (RMS, LAYER)]
-    return [*affine, b.linear(b.rows(), norm=LAYER)]
+    return [*affine, b.linear(b.linear(b.rows(mean=1.0), norm=LAYER, activation="silu"))]
 
 
 def tables(b):
@@ -153,15 +167,27 @@ def pool(b):
 
 def attention(heads):
     size = (WIDTH // heads) ** -0.25  # Logits of about 1, as the folded scale makes them.
-    return lambda b: b.ops.attend(b.rows(False, 3 * WIDTH, size), b.rows(True, 3 * WIDTH, size), heads)
+
+    def after_norm(b):
+        bias = torch.nn.functional.pad(b.values(WIDTH), (0, 2 * WIDTH))
+        qkv = b.prepared(Linear("", size * b.values(3 * WIDTH, WIDTH) / WIDTH**0.5, size * bias, RMS))
+        return b.ops.attend(*(b.ops.linear(b.rows(of_edges), qkv) for of_edges in (False, True)), heads)
+
+    return after_norm
+
+
+def attention_without_a_norm(b):
+    return b.ops.attend(b.rows(False, 3 * WIDTH, 0.3), b.rows(True, 3 * WIDTH, 0.3), HYPERS.num_heads)
 
 
 PRODUCTS = [residuals, silu, gated_after_rms_norm, edge_inputs, edge_pairs]
-HOPPER_TILES = [(1, 64, 1, 3), (1, 128, 1, 2), (2, 128, 1, 3), (2, 128, 2, 2)]
+HOPPER_TILES = [(1, 64, 1, 3), (1, 128, 1, 2), (2, 128, 1, 2), (2, 128, 2, 2)]
 PORTABLE_TILES = [(64, 64, 4, 3), (64, 128, 4, 2)]
 
 
-@pytest.mark.parametrize("operation", [edge_pairs_of_a_part, norms, tables, averages, read_out, pool])
+@pytest.mark.parametrize(
+    "operation", [edge_pairs_of_a_part, norms, tables, averages, read_out, pool, attention_without_a_norm]
+)
 def test_other_operations(operation):
     assert_twins(operation)
 
@@ -193,9 +219,11 @@ def test_hopper_products(operation, tile, monkeypatch):
         pytest.skip("needs Hopper")
     assert multiply.probed_card(DEVICE).runs_gluon
 
-    def forced(rows, width, depth, kind, precision, card):
+    def forced(rows, width, depth, form, precision, card):
         workers, piece, pieces, x_stages = tile
-        return tiles.fitted_tile(workers, piece, 1 if "pair_silu" in kind else pieces, x_stages, precision, card)
+        if form.paired:
+            piece, pieces, x_stages = 64 if workers == 1 else piece, 1, 2
+        return tiles.fitted_tile(workers, piece, pieces, x_stages, form, precision, card)
 
     monkeypatch.setattr(tiles, "hopper_tile", forced)
     assert_twins(operation)
@@ -216,7 +244,7 @@ def test_attention(head_width, expected_tokens, precision, monkeypatch):
     from tripet.kernels.network import tiles
 
     choose = tiles.attention_tiles
-    monkeypatch.setattr(tiles, "attention_tiles", lambda lanes, _, precision: choose(lanes, expected_tokens, precision))
+    monkeypatch.setattr(tiles, "attention_tiles", lambda lanes, _, *rest: choose(lanes, expected_tokens, *rest))
     monkeypatch.setitem(globals(), "HYPERS", replace(HYPERS, num_heads=WIDTH // head_width))
     assert_twins(attention(WIDTH // head_width), precision)
 

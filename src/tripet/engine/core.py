@@ -131,7 +131,7 @@ class Core:
             outputs, inputs = linear.weight.shape
             precision = self._arithmetic.for_product(inputs, outputs)
             self.products.append(Product(linear.name, inputs, outputs, precision.name))
-            self.weight_bytes += inputs * outputs * self.backend.prepared_bytes(precision)
+            self.weight_bytes += inputs * outputs * linear.input_sections * self.backend.prepared_bytes(precision)
         return self.backend.prepare(linear, precision)
 
 

@@ -18,9 +18,9 @@ _Recording = tuple[Ops[Any, Any], Tokens[Any], Tokens[Any]]
 def run_whole(network: Network[Any], edge_set: EdgeSet, pooled: Mapping[str, Tensor], gradients: bool) -> None:
     with torch.set_grad_enabled(gradients):
         ops = edge_set.ops()
-        tokens: Tokens[Any] = Tokens()
+        tokens: list[Tokens[Any]] = [Tokens()]  # A stage is left the only reference, so that it can free them.
         for stage in range(stage_count(network)):
-            tokens = run_stage(network, stage, ops, tokens, pooled)
+            tokens.append(run_stage(network, stage, ops, tokens.pop(), pooled))
     if gradients:
         ops.backward([], [])
 

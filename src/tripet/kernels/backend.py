@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tripet.checkpoint.contents import Hypers
 from tripet.kernels.dispersion.term import FusedDispersion
-from tripet.kernels.geometry.arrays import EdgeArrays
+from tripet.kernels.geometry.arrays import EdgeArrays, RowOrder
 from tripet.kernels.geometry.neighbor_list import SKIN, FusedNeighborList
 from tripet.kernels.geometry.pairs import ModelOnCard
 from tripet.kernels.geometry.zbl import FusedZbl
@@ -73,6 +73,9 @@ class FusedBackend:
             starts=zeros(atoms + 1), reverse=zeros(edges)
         )
         row_sets = RowSet(atoms, zeros(1), None), RowSet(edges, zeros(1), None)
+        paired = RowOrder(*[arrays.reverse] * len(RowOrder._fields))
         checked = Checked(*[zeros(atoms)] * len(Checked._fields))
         with launches("skip"):
-            yield FusedEdgeSet(*row_sets, arrays, checked, model.hypers, model.attention_precision, lambda *_: None)
+            yield FusedEdgeSet(
+                *row_sets, arrays, paired, checked, model.hypers, model.attention_precision, lambda *_: None
+            )

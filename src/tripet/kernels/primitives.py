@@ -23,6 +23,12 @@ def sigmoid(x):
 
 
 @triton.jit
+def silu_slope(x):
+    share = sigmoid(x)
+    return share + x * share * (1 - share)
+
+
+@triton.jit
 def round_to_tf32(x):
     if INTERPRETED:
         rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)

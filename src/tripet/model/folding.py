@@ -6,7 +6,7 @@ from typing import Generic
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
 
 from tripet.checkpoint.contents import Checkpoint
 from tripet.model.network import Block, Head, Layer, Mlp, Network, Readout, WideNode
@@ -23,11 +23,13 @@ def fold(
 ) -> Network[Prepared]:
     """The network for these heads' targets. A backend takes each piece at once, so float64 copies never pile up."""
     folder, hypers = _Folder(checkpoint, device, prepare, store), checkpoint.hypers
+    layers = tuple(folder.layer(index) for index in range(hypers.num_gnn_layers))
     return Network(
         hypers=hypers,
         first_messages=folder.table(folder.tensor("edge_embedder.weight"), "neighbor_element"),
         conditioning=folder.conditioning() if hypers.system_conditioning else None,
-        layers=tuple(folder.layer(index) for index in range(hypers.num_gnn_layers)),
+        layers=layers,
+        last_node_mlp=folder.last_node_mlp,
         readouts={head: folder.readouts(target, head == "energy") for head, target in targets.items()},
     )
 
@@ -55,6 +57,8 @@ class _Folder(Generic[Prepared]):
     ) -> None:
         self._checkpoint, self._hypers, self._device = checkpoint, checkpoint.hypers, device
         self._prepare, self._store = prepare, store
+        self.last_node_mlp: Mlp[Prepared] | None = None
+        self._last_node_output: Linear | None = None
 
     def table(self, rows: Tensor, key: Key) -> Table:
         return Table(self._store(rows), key, rows.shape[1])
@@ -93,11 +97,15 @@ class _Folder(Generic[Prepared]):
     def readouts(self, target: str, is_energy: bool) -> tuple[Readout[Prepared], ...]:
         def head(kind: str, index: int) -> Head[Prepared]:
             name = f"{kind}_heads.{target}.{index}"
-            mlp = self._silu_mlp(self._linear(f"{name}.0"), replace(self._linear(f"{name}.2"), activation="silu"))
+            first, bypass = self._linear(f"{name}.0"), None
+            if kind == "node" and self._last_node_output:
+                bypass = self._prepare(Linear(f"{name}.bypass", first.weight, torch.zeros_like(first.bias)))
+                first = _chained(self._last_node_output, first)
+            mlp = self._silu_mlp(first, replace(self._linear(f"{name}.2"), activation="silu"))
             if not is_energy:
-                return Head(mlp, None)
+                return Head(mlp, None, bypass)
             projection = energy_projection(self._checkpoint, target, kind, index)
-            return Head(mlp, Projection(self._store(projection.weight), projection.bias.to(self._device)))
+            return Head(mlp, Projection(self._store(projection.weight), projection.bias.to(self._device)), bypass)
 
         return tuple(Readout(head("node", index), head("edge", index)) for index in range(self._hypers.readouts))
 
@@ -119,6 +127,10 @@ class _Folder(Generic[Prepared]):
         hidden = self._linear(f"{name}.mlp.w_in")
         if pre_norm:
             qkv, hidden = _after_norm(qkv, norms[0]), _after_norm(hidden, norms[1])
+        # Softmax ignores the keys' bias, and its shares add up to 1, which passes the values' bias on whole.
+        query_bias, _, value_bias = qkv.bias.chunk(3)
+        qkv = replace(qkv, bias=pad(query_bias, (0, 2 * len(query_bias))))
+        output = replace(output, bias=output.bias + output.weight @ value_bias)
         query, key, value = _row_sizes(qkv).chunk(3)
         logit_scale = 1 / (hypers.head_width**0.5 * hypers.attention_temperature)
         balance, value = _power_of_two((key / query).sqrt()), _power_of_two(value)
@@ -128,13 +140,12 @@ class _Folder(Generic[Prepared]):
         if hypers.d_node != hypers.d_pet:
             expansion = self._linear(f"{name}.center_expansion")
             if pre_norm:
-                bias = expansion.weight @ output.bias + expansion.bias
-                expansion = replace(expansion, weight=expansion.weight @ output.weight, bias=bias)
+                expansion = _chained(output, expansion)
             wide_node, table = self._wide_node(name, expansion, table)
         block = Block(
             qkv=prepare(qkv),
             attention_output=prepare(output),
-            mlp=self._feed_forward(hidden, self._linear(f"{name}.mlp.w_out")),
+            mlp=Mlp(*map(prepare, self._feed_forward(hidden, self._linear(f"{name}.mlp.w_out")))),
             post_norms=None if pre_norm else (self._stored_norm(norms[0]), self._stored_norm(norms[1])),
             wide_node=wide_node,
         )
@@ -165,15 +176,23 @@ class _Folder(Generic[Prepared]):
             )
             contraction, hidden = (replace(layer, weight=layer.weight @ up) for layer in (contraction, hidden))
             lift = self._prepare(Linear(f"{name}.center_lift", up, up.new_zeros(width)))
-        mlp = self._feed_forward(hidden, self._linear(f"{name}.center_mlp.w_out"))
+        hidden, output = self._feed_forward(hidden, self._linear(f"{name}.center_mlp.w_out"))
+        mlp: Mlp[Prepared] | None = Mlp(self._prepare(hidden), self._prepare(output))
+        if not lift and self._feeds_only_heads(name):
+            mlp, self.last_node_mlp, self._last_node_output = None, mlp, output
         return WideNode(self._prepare(contraction), self._prepare(expansion), mlp, lift), table
 
-    def _feed_forward(self, hidden: Linear, output: Linear) -> Mlp[Prepared]:
+    def _feeds_only_heads(self, block: str) -> bool:
+        hypers = self._hypers
+        is_last = block == f"gnn_layers.{hypers.num_gnn_layers - 1}.trans.layers.{hypers.num_attention_layers - 1}"
+        return is_last and hypers.featurizer_type == "feedforward" and not hypers.system_conditioning
+
+    def _feed_forward(self, hidden: Linear, output: Linear) -> tuple[Linear, Linear]:
         if self._hypers.activation == "SiLU":
-            return self._silu_mlp(hidden, output)
+            return replace(hidden, activation="silu"), output
         value = _power_of_two(_row_sizes(hidden).chunk(2)[0])
         hidden = replace(_scale_rows(hidden, torch.cat([1 / value, torch.ones_like(value)])), activation="gated")
-        return Mlp(self._prepare(hidden), self._prepare(replace(output, weight=output.weight * value)))
+        return hidden, replace(output, weight=output.weight * value)
 
     def _silu_mlp(self, hidden: Linear, output: Linear) -> Mlp[Prepared]:
         return Mlp(self._prepare(replace(hidden, activation="silu")), self._prepare(output))
@@ -189,6 +208,10 @@ class _Folder(Generic[Prepared]):
         if (kind or self._hypers.normalization) == "LayerNorm":
             return AffineNorm(Norm(True, LAYER_NORM_EPSILON), gain, self.tensor(f"{name}.bias"))
         return AffineNorm(Norm(False, self._checkpoint.rms_epsilon), gain, torch.zeros_like(gain))
+
+
+def _chained(first: Linear, second: Linear) -> Linear:
+    return replace(second, weight=second.weight @ first.weight, bias=second.weight @ first.bias + second.bias)
 
 
 def _after_norm(linear: Linear, norm: AffineNorm) -> Linear:

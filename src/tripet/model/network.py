@@ -21,7 +21,8 @@ class WideNode(Generic[Prepared]):
     contraction: Prepared
     expansion: Prepared
     """Under PreLN it includes the attention's output layer."""
-    mlp: Mlp[Prepared]
+    mlp: Mlp[Prepared] | None
+    """None if it is the network's `last_node_mlp`."""
     lift: Prepared | None
     """From the few coordinates that a node starts in, to all of d_node."""
 
@@ -41,6 +42,8 @@ class Head(Generic[Prepared]):
     mlp: Mlp[Prepared]
     projection: Projection | None
     """Only an energy's last layer runs in the network; the others act on pooled features."""
+    bypass: Prepared | None
+    """After a `last_node_mlp`, `mlp` takes that one's hidden rows, and this adds the nodes' part of its first layer."""
 
 
 @dataclass(frozen=True)
@@ -65,5 +68,7 @@ class Network(Generic[Prepared]):
     first_messages: Table
     conditioning: Table | None
     layers: tuple[Layer[Prepared], ...]
+    last_node_mlp: Mlp[Prepared] | None
+    """The heads are narrower than the nodes, so each has this MLP's output layer folded into its own first."""
     readouts: dict[str, tuple[Readout[Prepared], ...]]
     """By head. The residual featurizer has one after each layer, the feedforward featurizer one in all."""

@@ -37,10 +37,12 @@ def run_stage(
 ) -> Tokens[Rows]:
     """With `pooled`, any readout adds to the energy and fills these heads' features, (atoms, readouts, features)."""
     messages = pass_messages(network, stage - 1, ops, given) if stage else None
+    nodes = given.nodes
+    del given
     if stage == len(network.layers):
-        _read_out(network, 0, ops, given.nodes, messages, pooled)
+        _read_out(network, 0, ops, nodes, messages, pooled)
         return Tokens()
-    nodes, edges = _transform(network, network.layers[stage], ops, given.nodes, messages)
+    nodes, edges = _transform(network, network.layers[stage], ops, nodes, messages)
     if network.layers[stage].combine:
         return Tokens(nodes, messages, edges)
     _read_out(network, stage, ops, nodes, edges, pooled)
@@ -78,12 +80,17 @@ def _read_out(
 ) -> None:
     if pooled is None:
         return
+    last = network.last_node_mlp
+    hidden = ops.linear(nodes, last.hidden) if last else nodes
     if BACKBONE in pooled:
-        ops.pool(pooled[BACKBONE][:, index], nodes, edges)
+        features = ops.linear(ops.detached(hidden), last.output, add=(ops.detached(nodes),)) if last else nodes
+        ops.pool(pooled[BACKBONE][:, index], features, edges)
     for head in dict.fromkeys(["energy", *(head for head in pooled if head != BACKBONE)]):
         node, edge = network.readouts[head][index].node, network.readouts[head][index].edge
-        inputs = (nodes, edges) if head == "energy" else (ops.detached(nodes), ops.detached(edges))
-        node_features, edge_features = _mlp(node.mlp, ops, inputs[0]), _mlp(edge.mlp, ops, inputs[1])
+        of_nodes, of_hidden, of_edges = (x if head == "energy" else ops.detached(x) for x in (nodes, hidden, edges))
+        bypass = [ops.linear(of_nodes, node.bypass)] if node.bypass else []
+        node_features = ops.linear(ops.linear(of_hidden, node.mlp.hidden, bypass), node.mlp.output)
+        edge_features = _mlp(edge.mlp, ops, of_edges)
         if node.projection and edge.projection:
             ops.read_out(node_features, node.projection, edge_features, edge.projection)
         if head in pooled:
@@ -99,7 +106,8 @@ def _block(block: Block[Prepared], ops: Ops[Rows, Prepared], nodes: Rows, edges:
     elif not wide:
         node_values = ops.linear(node_values, block.attention_output)
     if wide:
-        nodes = ops.linear(node_values, wide.expansion, add=(nodes,))
+        node_values = nodes = ops.linear(node_values, wide.expansion, add=(nodes,))
+    if wide and wide.mlp:
         node_values = _mlp(wide.mlp, ops, nodes, add=(ops.linear(nodes, wide.lift) if wide.lift else nodes,))
     return node_values, _update_tokens(block, ops, edges, edge_values)
 

@@ -88,10 +88,7 @@ class PlainOps:
         if weights.edge_terms:
             biases, geometry = weights.edge_terms
             terms.append(torch.addmm(gather(biases, self._keys["neighbor_element"]), self._geometry, geometry))
-        y = ACTIVATIONS[weights.activation](reduce(Tensor.add_, terms))
-        for residual in add:
-            y += residual
-        return y
+        return ACTIVATIONS[weights.activation](reduce(Tensor.add_, [*terms, *add]))
 
     def normalize(self, x: Tensor, weights: AffineNorm) -> Tensor:
         return torch.addcmul(weights.bias, _normalized(x, weights.norm), weights.gain)

@@ -79,12 +79,18 @@ class Ops(Protocol[Rows, _Taken]):
         """The rows that the table's key selects."""
 
     def linear(self, x: Rows | None, weights: _Taken, add: Sequence[Rows] = ()) -> Rows:
-        """A `Linear`, plus residuals. Activated rows take no residuals, and feed one `linear` or `read_out`."""
+        """A `Linear`, with residuals added before its activation. Activated rows feed one `linear` or `read_out`.
+
+        One that is gated or has a norm takes no residuals. One with a norm is activated, or feeds `attend`.
+        """
 
     def normalize(self, x: Rows, weights: AffineNorm) -> Rows: ...
 
     def attend(self, nodes: Rows, edges: Rows, heads: int) -> tuple[Rows, Rows]:
-        """Attention among each atom's node and edges, from [Q, K, V] rows. Each key counts by its cutoff weight."""
+        """Attention among each atom's node and edges, from [Q, K, V] rows. Each key counts by its cutoff weight.
+
+        K and V have no bias.
+        """
 
     def pair_with_reverse(self, edges: Rows, reverse: Rows | None) -> Rows:
         """[edge, reversed edge] under a LayerNorm without gain or bias. A part is given its `reverse` rows."""

@@ -80,13 +80,13 @@ class TapedOps:
             y = rows.values.addmm_(self._geometry.values, geometry)
             x = self._record(y, rows.live, (rows.terms, _same), (self._geometry.terms, lambda g: g @ geometry.T))
         assert x
-        before, activation = x.values, weights.activation
-        if activation != "none":
-            backward = _ACTIVATION_GRADIENTS[activation]
-            return self._record(ACTIVATIONS[activation](before), x.live, (x.terms, lambda g: backward(g, before)))
-        for residual in add:
-            before += residual.values
-        return self._record(before, x.live, *((rows.terms, _same) for rows in (x, *add))) if add else x
+        before, activation = reduce(Tensor.add_, (rows.values for rows in (x, *add))), weights.activation
+        if add:
+            x = self._record(before, x.live, *((rows.terms, _same) for rows in (x, *add)))
+        if activation == "none":
+            return x
+        backward = _ACTIVATION_GRADIENTS[activation]
+        return self._record(ACTIVATIONS[activation](before), x.live, (x.terms, lambda g: backward(g, before)))
 
     def normalize(self, x: TapedRows, weights: AffineNorm) -> TapedRows:
         x = self._normalized(x, weights.norm)

@@ -81,6 +81,15 @@ class EdgeArrays(NamedTuple):
     """d log f / dR."""
 
 
+class RowOrder(NamedTuple):
+    """The order of the network's rows. A whole step has each edge next to its reverse; a part keeps the edges' own."""
+
+    neighbor_elements: Any
+    geometry: Any
+    edge_rows: Any = None
+    row_edges: Any = None
+
+
 class Totals(NamedTuple):
     """What the network's kernels add up for the force kernels."""
 

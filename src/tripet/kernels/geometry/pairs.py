@@ -10,8 +10,8 @@ from torch import Tensor
 
 from tripet.checkpoint.contents import Hypers
 from tripet.kernels.geometry import sums
-from tripet.kernels.geometry.arrays import BLOCK, EdgeArrays, Listed, Near, Searched, Totals, warps_for
-from tripet.kernels.geometry.edges import count_edges, fill_edges, find_reverse
+from tripet.kernels.geometry.arrays import BLOCK, EdgeArrays, Listed, Near, RowOrder, Searched, Totals, warps_for
+from tripet.kernels.geometry.edges import count_edges, fill_edges, pair_edges
 from tripet.kernels.geometry.forces import sum_edges, sum_near_pairs
 from tripet.kernels.geometry.radii import find_radii
 from tripet.kernels.launch import ceil_div, launch
@@ -63,12 +63,12 @@ class FusedPairs:
         launch(find_radii, atoms, listed, searched, checked.flags, near, *method, num_warps=self.warps)
         self._take_from_owners(near.radii)
         self._take_from_owners(near.probes)
-        counts = self._integers(atoms)
+        counts = self._integers(2 * atoms)
         launch(count_edges, atoms, listed, near, counts, num_warps=self.warps)
         self._ends, self.live_edges = counts.cumsum(0, dtype=torch.int32), self._integers(1)
 
     def count_edges(self) -> int:
-        return int(self._ends[-1])
+        return int(self._ends[self._atoms - 1])
 
     def edges(self, capacity: int) -> FusedEdgeSet:
         room = max(1, capacity)  # Kernels need an address.
@@ -93,13 +93,16 @@ class FusedPairs:
             self._model.hypers.cutoff_function,
             num_warps=self.warps,
         )
+        paired = None
         if self._share:
             edges.reverse[:capacity] = self._share.find_reverse(edges.centres[:capacity], edges.neighbors[:capacity])
         else:
-            launch(find_reverse, ceil_div(room, BLOCK.value), edges, self.live_edges)
+            integers = self._integers
+            paired = RowOrder(integers(room), torch.empty_like(edges.geometry), integers(room), integers(room))
+            launch(pair_edges, ceil_div(room, BLOCK.value), edges, paired, self._ends, self.live_edges, self._atoms)
         model, nodes = self._model, RowSet(self._atoms, self.listed.live_atoms, self._model.node_stream)
         row_sets, add_forces = (nodes, RowSet(capacity, self.live_edges, None)), self._add_forces
-        return FusedEdgeSet(*row_sets, edges, self.checked, model.hypers, model.attention_precision, add_forces)
+        return FusedEdgeSet(*row_sets, edges, paired, self.checked, model.hypers, model.attention_precision, add_forces)
 
     @contextmanager
     def beside_network(self) -> Iterator[None]:

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from tripet.checkpoint.contents import Hypers
-from tripet.kernels.geometry.arrays import EdgeArrays, Totals
+from tripet.kernels.geometry.arrays import EdgeArrays, RowOrder, Totals
 from tripet.kernels.launch import ceil_div
-from tripet.kernels.network.launchers import pairs_of
 from tripet.kernels.network.ops import FusedOps
 from tripet.kernels.network.rows import RowSet
 from tripet.kernels.products.matrix import padded
@@ -21,19 +20,20 @@ from tripet.structures.system import Checked
 
 
 class FusedEdgeSet:
-    """See `EdgeSet`."""
+    """See `EdgeSet`. Without the `paired` order, it runs only in parts."""
 
     def __init__(
         self,
         nodes: RowSet,
         edges: RowSet,
         arrays: EdgeArrays,
+        paired: RowOrder | None,
         checked: Checked,
         hypers: Hypers,
         attention_precision: Precision,
         add_forces: Callable[[Tensor, EdgeArrays, Totals], None],
     ) -> None:
-        self._nodes, self._edges, self._arrays, self._checked = nodes, edges, arrays, checked
+        self._nodes, self._edges, self._arrays, self._paired, self._checked = nodes, edges, arrays, paired, checked
         self._hypers, self._precision, self._add_forces = hypers, attention_precision, add_forces
         self._totals = _zero_totals(nodes.capacity, edges.capacity, hypers.num_heads, arrays.starts.device)
         self.starts, self.reverse = arrays.starts, arrays.reverse[: edges.count]
@@ -55,9 +55,11 @@ class FusedEdgeSet:
             elements, conditions = elements[atoms].clone(), conditions[atoms].clone()
             nodes = RowSet(len(elements), elements.new_full((1,), len(elements)), None)
             edges = RowSet(rows.stop - rows.start, arrays.starts[-1:].clone(), None)
+        order = RowOrder(arrays.neighbor_elements, arrays.geometry) if part else self._paired
+        assert order
         keys: dict[Key, Tensor] = {
             "element": elements,
-            "neighbor_element": arrays.neighbor_elements,
+            "neighbor_element": order.neighbor_elements,
             "condition": conditions,
         }
         if nodes.stream:
@@ -65,11 +67,7 @@ class FusedEdgeSet:
         expected = atom_capacity(nodes.count)
         nodes = replace(nodes, expected_rows=expected)
         edges = replace(edges, expected_rows=expected * self._hypers.typical_edges)
-        pairs = None
-        if not part and self._hypers.featurizer_type == "feedforward":
-            with nodes.active():  # Beside the edges' first products. Attention joins the streams before any use.
-                pairs = pairs_of(edges, arrays.reverse)
-        return FusedOps(nodes, edges, pairs, arrays, keys, totals, self._hypers, self._precision)
+        return FusedOps(nodes, edges, arrays, order, keys, totals, self._hypers, self._precision)
 
     def new_edge_rows(self, count: int) -> Tensor:
         return self._arrays.geometry.new_zeros(count, padded(self._hypers.d_pet))

@@ -2,16 +2,12 @@
 
 from typing import Any
 
-import torch
 import triton
 from torch import Tensor
 
 from tripet.kernels.launch import Card, ceil_div, launch
 from tripet.kernels.network import rowwise, tiles
-from tripet.kernels.network.rows import EdgePairs, RowSet, Slot
-from tripet.ops.weights import Norm
-
-_PAIR_BLOCK = 256
+from tripet.kernels.network.rows import RowSet, Slot
 
 
 def by_row(kernel: Any, row_set: RowSet, like: Tensor, *arguments: Any) -> None:
@@ -38,33 +34,3 @@ def total_of(row_set: RowSet, slot: Slot) -> Tensor:
     while slot.terms:
         total = gather_and_add(row_set, total, None, slot.terms.pop())
     return total
-
-
-def add_norm_gradient(
-    source: Slot, row_set: RowSet, x: Tensor, width: int, gradient: Tensor, norm: Norm, gain: Tensor | None = None
-) -> None:
-    out = row_set.empty(x.shape[1])
-    by_row(
-        rowwise.norm_backward,
-        row_set,
-        out,
-        out,
-        x,
-        gradient,
-        source.take_term(),
-        gain,
-        norm.epsilon,
-        norm.centred,
-        width,
-    )
-    source.terms.append(out)
-
-
-def pairs_of(edges: RowSet, reverse: Tensor) -> EdgePairs:
-    """On the current stream."""
-    count = ceil_div(edges.capacity, 2)
-    pair_edges, live = reverse.new_empty(2 * count), reverse.new_empty(1)
-    ends = (torch.arange(len(reverse), dtype=torch.int32, device=reverse.device) < reverse).cumsum(0, dtype=torch.int32)
-    arrays = pair_edges, live, reverse, ends, edges.live_rows
-    launch(rowwise.list_pairs, ceil_div(edges.capacity, _PAIR_BLOCK), *arrays, _PAIR_BLOCK)
-    return EdgePairs(RowSet(count, live, edges.stream, edges.expected_rows // 2), pair_edges)

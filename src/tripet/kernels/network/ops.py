@@ -11,18 +11,18 @@ import triton
 from torch import Tensor
 
 from tripet.checkpoint.contents import Hypers
-from tripet.kernels.geometry.arrays import EdgeArrays, Totals
-from tripet.kernels.launch import launch
+from tripet.kernels.geometry.arrays import EdgeArrays, RowOrder, Totals
+from tripet.kernels.launch import Card, launch
 from tripet.kernels.network import attention, rowwise
 from tripet.kernels.network.attention import TokenRows
-from tripet.kernels.network.launchers import add_norm_gradient, by_row, gather_and_add, total_of
-from tripet.kernels.network.linear import add_gradient, add_rms_gradient, multiply_rows
-from tripet.kernels.network.rows import EdgePairs, FusedRows, RowSet, Slot, joined
+from tripet.kernels.network.launchers import by_row, gather_and_add, total_of
+from tripet.kernels.network.linear import Normed, add_gradient, add_normed_gradient, multiply_rows
+from tripet.kernels.network.rows import FusedRows, RowSet, Slot, joined
 from tripet.kernels.network.weights import FusedLinear
-from tripet.kernels.products.epilogue import Epilogue
+from tripet.kernels.products.epilogue import Epilogue, Form
 from tripet.kernels.products.matrix import padded
 from tripet.numerics.precisions import Precision
-from tripet.ops.weights import LAYER_NORM_EPSILON, AffineNorm, Key, Norm, Projection, Table
+from tripet.ops.weights import AffineNorm, Key, Projection, Table
 
 
 class FusedOps:
@@ -32,8 +32,8 @@ class FusedOps:
         self,
         nodes: RowSet,
         edges: RowSet,
-        pairs: EdgePairs | None,
         arrays: EdgeArrays,
+        order: RowOrder,
         keys: Mapping[Key, Tensor],
         totals: Totals,
         hypers: Hypers,
@@ -41,7 +41,7 @@ class FusedOps:
     ) -> None:
         self._nodes, self._edges, self._arrays, self._keys = nodes, edges, arrays, keys
         self._totals, self._hypers, self._precision = totals, hypers, attention_precision
-        self._pairs, self._records = pairs, torch.is_grad_enabled()
+        self._order, self._records = order, torch.is_grad_enabled()
         self._tape: list[Callable[[], None]] = []
 
     def look_up(self, table: Table, add: FusedRows | None = None) -> FusedRows:
@@ -50,79 +50,89 @@ class FusedOps:
         return FusedRows(data, table.width, row_set, add.slot if add else None)
 
     def linear(self, x: FusedRows | None, weights: FusedLinear, add: Sequence[FusedRows] = ()) -> FusedRows:
-        norm, kind = weights.norm, str(weights.activation)
-        if x and norm and norm.centred:
-            x, norm = self._normalize(x, norm), None
-        taken = x.row_set if x else self._edges
-        pairs = self._pairs if self._pairs and taken is self._pairs.row_set else None
-        row_set = self._edges if pairs else taken
+        row_set, norm, kind = x.row_set if x else self._edges, weights.norm, weights.activation
+        form = Form(kind, ("layer" if norm.centred else "rms") if norm else None, bool(x and x.paired))
+        forward, matrix = weights.by_pair if weights.by_pair and form.paired else (weights.forward, weights.backward)
+        source, bypasses = x.slot if x else None, [rows.slot for rows in add if rows.slot]
         out = row_set.empty(padded(weights.outputs))
         saved = row_set.empty(out.shape[1]) if self._records and kind != "none" else None
         first, second = [*(rows.data for rows in add), None, None][:2]
-        epilogue = Epilogue(
-            out, weights.forward.units, weights.bias, first_residual=first, second_residual=second, saved=saved
-        )
+        epilogue = Epilogue(out, forward.units, weights.bias, first_residual=first, second_residual=second, saved=saved)
         if weights.geometry is not None:
             epilogue = epilogue._replace(
-                neighbor_elements=self._arrays.neighbor_elements,
-                geometry=self._arrays.geometry,
+                neighbor_elements=self._order.neighbor_elements,
+                geometry=self._order.geometry,
                 geometry_weights=weights.geometry,
             )
-        if pairs:
-            kind, epilogue = f"pair_{kind}", epilogue._replace(pair_edges=pairs.edges)
-        # The product finds each row's size as it goes, so an RMSNorm needs no kernel, but its gradient needs x.
-        normed = x if norm else None
-        multiply_rows(
-            taken,
-            x.data if x else None,
-            weights.forward,
-            epilogue,
-            kind,
-            (x.width, norm.epsilon) if x and norm else None,
-        )
+        size, normed = (x.width, norm.epsilon) if x and norm else (0, 0.0), None
+        if x and norm and source:
+            normed = Normed(form, x.data, row_set.empty(2), size)
+            epilogue = epilogue._replace(norm_statistics=normed.statistics)
+        multiply_rows(row_set, x.data if x else None, forward, epilogue, form, size)
 
-        source, bypasses = x.slot if x else None, [rows.slot for rows in add if rows.slot]
         if not (source or bypasses or (self._records and weights.geometry is not None)):
             return FusedRows(out, weights.outputs, row_set, None)
-        slot = Slot() if saved is None else Slot([], f"{kind}_gradient", saved, out if kind == "gated" else None, pairs)
-        geometry_gradients = self._totals.geometry_gradients
+        slot = Slot() if saved is None else Slot([], f"{kind}_gradient", saved, out if kind == "gated" else None)
+        slot.normed_bias = weights.bias if normed else None
+        geometry_gradients, row_edges = self._totals.geometry_gradients, self._order.row_edges
 
         def backward() -> None:
-            gradient, matrix = total_of(taken, slot), weights.backward
+            gradient = total_of(row_set, slot)
             for bypass in bypasses:
                 bypass.terms.append(gradient)
             if weights.geometry is not None:
-                by_row(rowwise.geometry_backward, row_set, gradient, geometry_gradients, gradient, weights.geometry)
-            if source and matrix and normed and norm:
-                add_rms_gradient(source, row_set, gradient, matrix, normed.data, normed.width, norm)
+                inputs = gradient, weights.geometry, row_edges
+                by_row(rowwise.geometry_backward, row_set, gradient, geometry_gradients, *inputs)
+            if source and matrix and normed:
+                add_normed_gradient(source, row_set, gradient, slot.overlaps, matrix, normed)
             elif source and matrix:
-                add_gradient(source, taken, gradient, matrix, "pair_gradient" if pairs else None)
+                add_gradient(source, row_set, gradient, matrix)
 
         return FusedRows(out, weights.outputs, row_set, self._recorded(backward, slot))
 
     def normalize(self, x: FusedRows, weights: AffineNorm) -> FusedRows:
-        return self._normalize(x, weights.norm, weights.gain, weights.bias)
+        out, norm, gain = x.row_set.empty(x.data.shape[1]), weights.norm, weights.gain
+        by_row(
+            rowwise.norm_forward, x.row_set, out, out, x.data, gain, weights.bias, norm.epsilon, norm.centred, x.width
+        )
+        source, slot = x.slot, Slot()
+        if source is None:
+            return FusedRows(out, x.width, x.row_set, None)
+
+        def backward() -> None:
+            gradient = x.row_set.empty(x.data.shape[1])
+            inputs = x.data, total_of(x.row_set, slot), source.take_term(), gain, norm.epsilon, norm.centred, x.width
+            by_row(rowwise.norm_backward, x.row_set, gradient, gradient, *inputs)
+            source.terms.append(gradient)
+
+        return FusedRows(out, x.width, x.row_set, self._recorded(backward, slot))
 
     def attend(self, nodes: FusedRows, edges: FusedRows, heads: int) -> tuple[FusedRows, FusedRows]:
         row_sets, width = (self._nodes, self._edges), nodes.width // 3
-        layout = attention.Layout(heads, width // heads, self._precision, self._hypers.typical_edges)
+        is_hopper = Card.of(edges.data.device).capability == 90
+        layout = attention.Layout(heads, width // heads, self._precision, self._hypers.typical_edges, is_hopper)
         out = _blank_tokens(row_sets, width)
         statistics = TokenRows(*(row_set.empty(2 * heads) for row_set in row_sets)) if self._records else None
-        tokens = self._arrays.log_weights, self._arrays.starts, self._nodes.live_rows
+        tokens = self._arrays.log_weights, self._arrays.starts, self._order.edge_rows, self._nodes.live_rows
         arrays = attention.Arrays(TokenRows(nodes.data, edges.data), out, statistics, *tokens)
         with joined(self._nodes):
             attention.attend(arrays, None, layout)
+        arrays = arrays if layout.keeps_output else arrays._replace(out=None)
         sources, node_slot, edge_slot = (nodes.slot, edges.slot), Slot(), Slot()
-        log_weight_gradients = self._totals.log_weight_gradients
+        log_weight_gradients, bias = self._totals.log_weight_gradients, edges.slot.normed_bias if edges.slot else None
 
         def backward() -> None:
             incoming = TokenRows(*map(total_of, row_sets, (node_slot, edge_slot)))
             outgoing = _blank_tokens(row_sets, 3 * width)
+            overlaps = None if bias is None else TokenRows(*(row_set.empty(2 * heads) for row_set in row_sets))
+            gradients = attention.Gradients(incoming, outgoing, log_weight_gradients, bias, overlaps)
+            with_room = arrays._replace(out=arrays.out or _blank_tokens(row_sets, width))
             with joined(row_sets[0]):
-                attention.attend(arrays, attention.Gradients(incoming, outgoing, log_weight_gradients), layout)
-            for source, gradient in zip(sources, outgoing, strict=True):
+                attention.attend(with_room, gradients, layout)
+            for index, source in enumerate(sources):
                 if source:
-                    source.terms.append(gradient)
+                    source.terms.append(outgoing[index])
+                    source.overlaps = overlaps and overlaps[index]
 
         return (
             FusedRows(out.nodes, width, self._nodes, node_slot if self._records else None),
@@ -130,29 +140,25 @@ class FusedOps:
         )
 
     def pair_with_reverse(self, edges: FusedRows, reverse: FusedRows | None) -> FusedRows:
-        row_set, x, slot = edges.row_set, edges.data, Slot()
-        sources = [rows.slot for rows in (edges, reverse) if rows and rows.slot]
-        # A part has no pairs, since its reversed edges are another's.
-        paired, pair_edges = (
-            (self._pairs.row_set, self._pairs.edges) if self._pairs and not reverse else (row_set, None)
-        )
-        inputs = x, (reverse or edges).data, pair_edges, LAYER_NORM_EPSILON, edges.width
-        out = paired.empty(2 * x.shape[1])
-        by_row(rowwise.pair_forward, paired, x, out, *inputs)
+        """The product that takes the rows applies the norm."""
+        if not reverse:
+            return replace(edges, width=2 * edges.width, paired=True)
+        row_set, sources, slot = edges.row_set, (edges.slot, reverse.slot), Slot()
 
         def backward() -> None:
-            gradients = [row_set.empty(x.shape[1]) for _ in sources]
-            incoming = total_of(paired, slot), sources[0].take_term()
-            by_row(rowwise.pair_backward, paired, x, gradients[0], gradients[-1], *incoming, *inputs)
-            for source, gradient in zip(sources, gradients, strict=True):
-                source.terms.append(gradient)
+            for source, half in zip(sources, total_of(row_set, slot).chunk(2, dim=1), strict=True):
+                if source:
+                    source.terms.append(half.contiguous())
 
-        return FusedRows(out, 2 * edges.width, paired, self._recorded(backward, slot))
+        data = torch.cat([edges.data, reverse.data], dim=1)
+        return FusedRows(data, 2 * edges.width, row_set, self._recorded(backward, slot))
 
     def average_with_reverse(self, messages: FusedRows, edges: FusedRows, reverse: FusedRows | None) -> FusedRows:
         row_set, slot = edges.row_set, Slot()
-        other, order = (reverse, None) if reverse else (edges, self._arrays.reverse)
-        sources = (messages.slot, None), (other.slot, order)
+        other, turned = reverse or edges, None
+        if not reverse:
+            turned = torch.arange(row_set.capacity, dtype=torch.int32, device=edges.data.device) ^ 1
+        sources = (messages.slot, None), (other.slot, turned)
 
         def backward() -> None:
             gradient = total_of(row_set, slot)
@@ -160,26 +166,34 @@ class FusedOps:
                 if source:
                     source.terms.append(gather_and_add(row_set, gradient, index, factor=0.5))
 
-        data = gather_and_add(row_set, other.data, order, messages.data, 0.5)
+        data = gather_and_add(row_set, other.data, turned, messages.data, 0.5)
         return FusedRows(data, edges.width, row_set, self._recorded(backward, slot))
 
     def read_out(self, nodes: FusedRows, node_weights: Projection, edges: FusedRows, edge_weights: Projection) -> None:
-        for rows, weights, energies, log_weights in (
-            (nodes, node_weights, self._totals.node_energies, None),
-            (edges, edge_weights, self._totals.edge_energies, self._arrays.log_weights),
+        for rows, weights, energies, by_edge in (
+            (nodes, node_weights, self._totals.node_energies, (None, None)),
+            (edges, edge_weights, self._totals.edge_energies, (self._arrays.log_weights, self._order.row_edges)),
         ):
-            gradient = slopes = None
+            gradient, features = None, rows.data
             if rows.slot:
-                gradient, slopes = rows.row_set.empty(rows.data.shape[1]), rows.slot.saved
+                gradient, features = rows.row_set.empty(rows.data.shape[1]), rows.slot.saved
                 rows.slot.terms.append(gradient)
-            inputs = rows.data, slopes, weights.weight, weights.bias, log_weights
+            inputs = features, weights.weight, weights.bias, *by_edge
             by_row(rowwise.project, rows.row_set, rows.data, energies, gradient, *inputs)
 
     def pool(self, out: Tensor, nodes: FusedRows, edges: FusedRows) -> None:
-        arrays = nodes.data, edges.data, self._arrays.log_weights, self._arrays.starts, self._nodes.live_rows
+        arrays = nodes.data, edges.data, self._arrays.log_weights, self._arrays.starts, self._order.edge_rows
         widths = out.stride(0), nodes.width, nodes.data.shape[1], edges.width, edges.data.shape[1]
         with joined(self._nodes):
-            launch(rowwise.pool, len(out), out, *arrays, *widths, triton.next_power_of_2(edges.width))
+            launch(
+                rowwise.pool,
+                len(out),
+                out,
+                *arrays,
+                self._nodes.live_rows,
+                *widths,
+                triton.next_power_of_2(edges.width),
+            )
 
     def detached(self, rows: FusedRows) -> FusedRows:
         return replace(rows, slot=None)
@@ -204,18 +218,6 @@ class FusedOps:
             return None
         self._tape.append(backward)
         return slot
-
-    def _normalize(self, x: FusedRows, norm: Norm, gain: Tensor | None = None, bias: Tensor | None = None) -> FusedRows:
-        out = x.row_set.empty(x.data.shape[1])
-        by_row(rowwise.norm_forward, x.row_set, out, out, x.data, gain, bias, norm.epsilon, norm.centred, x.width)
-        source, slot = x.slot, Slot()
-        if source is None:
-            return FusedRows(out, x.width, x.row_set, None)
-
-        def backward() -> None:
-            add_norm_gradient(source, x.row_set, x.data, x.width, total_of(x.row_set, slot), norm, gain)
-
-        return FusedRows(out, x.width, x.row_set, self._recorded(backward, slot))
 
 
 def _slot_of(rows: FusedRows) -> Slot:

@@ -22,7 +22,8 @@ class RowSet:
 
     @property
     def capacity(self) -> int:
-        return max(1, self.count)
+        """Kernels need an address, even for a pair of rows."""
+        return max(2, self.count)
 
     def holding(self, values: Tensor) -> Tensor:
         """`values`, or a placeholder if there are none: kernels need an address."""
@@ -37,15 +38,6 @@ class RowSet:
             return torch.empty(self.capacity, columns, dtype=torch.float32, device=self.live_rows.device)
 
 
-@dataclass(frozen=True)
-class EdgePairs:
-    """Each edge with its reverse, once."""
-
-    row_set: RowSet
-    edges: Tensor
-    """The two edges of each pair in turn."""
-
-
 @dataclass
 class Slot:
     """Where the gradient of some rows gathers. It does not hold the rows, which are freed unless a gradient needs them.
@@ -57,8 +49,9 @@ class Slot:
     kind: str = "none"
     saved: Tensor | None = None
     gated_output: Tensor | None = None
-    pairs: EdgePairs | None = None
-    """If given, the gradient is wanted by pair."""
+    normed_bias: Tensor | None = None
+    """If the rows' product normalised its x, its bias. Whoever computes the gradient then finds the `overlaps` too."""
+    overlaps: Tensor | None = None
 
     def take_term(self) -> Tensor | None:
         """A term for a kernel to add in passing."""
@@ -72,6 +65,8 @@ class FusedRows:
     row_set: RowSet
     slot: Slot | None
     """None if the rows do not depend on the positions."""
+    paired: bool = False
+    """Whether they stand for each edge beside its reverse, which is the row next to it."""
 
 
 @contextmanager

@@ -16,23 +16,27 @@ class AttentionTile:
     registers: int | None = None
 
 
-def attention_tiles(head_lanes: int, expected_tokens: int, precision: Precision) -> tuple[AttentionTile, AttentionTile]:
-    """For the forward and the backward pass."""
+def attention_tiles(
+    head_lanes: int, expected_tokens: int, precision: Precision, is_hopper: bool
+) -> tuple[AttentionTile, AttentionTile]:
+    """For the forward and the backward pass. A cap on registers lets more programs run at once, to hide their loads."""
     if precision.part_format != "fp16":
         # These take more registers a value, and only small tiles stay in them.
         tile = AttentionTile(0, 16, 16, max(1, head_lanes // 32))
         return tile, tile
+    if head_lanes == 128 and is_hopper:  # Many other cards lack the shared memory.
+        return AttentionTile(64, 64, 64, 4), AttentionTile(64, 64, 64, 8)
     if head_lanes > 64:
         return AttentionTile(0, 32, 32, 4), AttentionTile(0, 32, 32, 4)
     if head_lanes == 64:
-        return AttentionTile(64, 64, 64, 4, 168), AttentionTile(64, 64, 64, 4)
+        return AttentionTile(64, 64, 64, 4, 128), AttentionTile(64, 64, 64, 4)
     if expected_tokens <= 16:
-        return AttentionTile(16, 16, 16, 1), AttentionTile(16, 16, 32, 1)
+        return AttentionTile(16, 16, 16, 1, 4 * head_lanes), AttentionTile(16, 16, 16, 1, 6 * head_lanes)
     if expected_tokens <= 28:
-        return AttentionTile(32, 16, 16, 1), AttentionTile(32, 16, 32, 1)
-    return AttentionTile(0, 16, 16, 1, 128), AttentionTile(0, 16, 32, 1)
+        return AttentionTile(32, 16, 16, 1, 168), AttentionTile(32, 32, 32, 2, 128)
+    return AttentionTile(0, 16, 16, 1, 96), AttentionTile(0, 16, 32, 1)
 
 
 def rowwise_tile(lanes: int) -> tuple[int, int]:
-    """Rows and warps. One warp needs no shared memory to sum a row."""
-    return max(1, 512 // lanes), max(1, lanes // 512)
+    """Rows and warps. One warp sums a row without shared memory. Smaller programs take longer to start than to run."""
+    return max(1, 1024 // lanes), max(1, lanes // 512)

@@ -1,6 +1,6 @@
 """Lay folded weights out for the kernels: padded, split, and transposed for the gradient."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from tripet.kernels.products.epilogue import HALF_RUN
 from tripet.kernels.products.matrix import Matrix, pad_columns
 from tripet.kernels.products.multiply import split_matrix
 from tripet.numerics.precisions import Precision
-from tripet.ops.weights import Activation, Linear, Norm
+from tripet.ops.weights import LAYER_NORM_EPSILON, Activation, Linear, Norm
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class FusedLinear:
     bias: Tensor
     geometry: Tensor | None
     norm: Norm | None
+    by_pair: tuple[Matrix, Matrix] | None
+    """For an edge beside its reverse, the forward and backward matrices of a paired product."""
     activation: Activation
     outputs: int
 
@@ -36,14 +38,24 @@ def prepare(linear: Linear, precision: Precision, card: Card) -> FusedLinear:
         """Puts each run of values next to its gates, where the epilogue expects them."""
         return values.unflatten(-1, (halves, -1, HALF_RUN.value)).transpose(-3, -2).flatten(-3)
 
-    sections = [pad_columns(section) for section in linear.sections()]
-    transposed = by_output(torch.cat(sections, dim=1).T)
+    # `pair_with_reverse` leaves its norm to the product.
+    norm, by_pair = Norm(True, LAYER_NORM_EPSILON) if linear.input_sections == 2 else linear.norm, None
+    if norm and norm.centred:
+        linear = replace(linear, weight=linear.weight - linear.weight.mean(1, keepdim=True))
+    if linear.input_sections == 2:
+        sections = [by_output(pad_columns(section).T) for section in linear.sections()]
+        by_pair = (
+            split_matrix(torch.cat(sections).T.contiguous(), precision, card, inputs // 2),
+            split_matrix(torch.cat(sections, dim=1), precision, card, outputs),
+        )
+    transposed = by_output(_pad_sections(linear.weight, linear.input_sections).T)
     return FusedLinear(
         forward=split_matrix(interleaved(transposed).T.contiguous(), precision, card, inputs),
         backward=split_matrix(transposed, precision, card, outputs) if inputs else None,
-        bias=interleaved(by_output(linear.bias)).float().contiguous(),
+        bias=by_output(linear.bias).float().contiguous(),
         geometry=None if linear.geometry is None else by_output(linear.geometry.T).float().contiguous(),
-        norm=linear.norm,
+        norm=norm,
+        by_pair=by_pair,
         activation=linear.activation,
         outputs=outputs // halves,
     )

@@ -3,27 +3,41 @@
 A tile arrives in pieces, and a piece as two halves: the first and the second 32 of every 64 columns. For a gated
 layer the weights are laid out so that these are the values and their gates. With y the product plus its bias:
 
-    KIND                 out
+    kind                 out
     none                 y + residuals
-    silu, gated          the activation of y, and in `saved` what its gradient needs
+    silu, gated          the activation of y + residuals, and in `saved` the argument of its sigmoid
     silu_gradient, ...   y times the activation's derivative; a gated layer's has the values', then the gates'
-    rms_gradient         y taken back through an RMSNorm of `norm_input`, + residual. The tile must hold whole rows
+    norm_gradient        y taken back through the norm of `norm_input`, + residual
 
-The other kinds take a row for each pair of an edge and its reverse, in two sections that are multiplied separately:
-
-    pair_silu            x is [sum, difference] of the two edges. Their rows get silu(y1 + y2) and silu(y1 - y2)
-    pair_silu_gradient   x is the two edges' gradients. With g = y silu', the pair's row gets [g1 + g2, g1 - g2]
-    pair_gradient        as `none`, but each half of the columns takes its own section of x
+A norm's gradient needs each row's **overlap**: the normalised row times its gradient, summed. A tile holds only part
+of a row. But the same sum is that of (y - bias) dy in the layer that the norm feeds, so the kernel that finds dy
+leaves it behind, in a few parts.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import triton
 import triton.language as tl
 
-from tripet.kernels.primitives import flag_non_finite, inverse_rms, sigmoid
+from tripet.kernels.primitives import flag_non_finite, inverse_rms, sigmoid, silu_slope
 
 HALF_RUN = tl.constexpr(32)
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a product does besides multiplying."""
+
+    kind: str = "none"
+    norm: Literal["rms", "layer"] | None = None
+    """Of the rows of x, or the one that a "norm_gradient" goes back through. The weights remove a layer's mean."""
+    paired: bool = False
+    """Rows 2p and 2p + 1 of x are a and b, and the weights are [S, D]. They give S (a + b) ± D (a - b)."""
+
+    @property
+    def normalizes(self) -> bool:
+        return self.norm is not None and self.kind != "norm_gradient"
 
 
 class Epilogue(NamedTuple):
@@ -32,6 +46,7 @@ class Epilogue(NamedTuple):
     out: Any
     column_units: Any
     bias: Any = None
+    """A gated layer's has the values', then the gates'."""
     neighbor_elements: Any = None
     """With it, `bias` has a row per element, and `geometry` @ `geometry_weights` is added."""
     geometry: Any = None
@@ -39,11 +54,14 @@ class Epilogue(NamedTuple):
     first_residual: Any = None
     second_residual: Any = None
     saved: Any = None
-    """What an activation leaves for its gradient: SiLU's slope, or the gate's sigmoid."""
+    saved_bias: Any = None
+    """That of the layer whose activation a gradient goes back through."""
     gated_output: Any = None
+    overlaps: Any = None
+    """An activation's gradient writes a part for each piece, and a norm's gradient sums a row's parts."""
     norm_input: Any = None
-    pair_edges: Any = None
-    """Each pair's two edges."""
+    norm_statistics: Any = None
+    """The factor and the mean of each row of x, or of each pair. The product writes them, and its gradient reads."""
     non_finite: Any = None
     """A flag to set if an output is not finite."""
 
@@ -61,116 +79,109 @@ class Window(NamedTuple):
     """The product's, padded."""
 
 
-@triton.constexpr_function
-def sections_of(kind):
-    """How many separate sums a tile of this kind is made of."""
-    return 2 if kind in ("pair_silu", "pair_silu_gradient") else 1
+@triton.jit
+def norm_factors(sums, squares, rows, to_save, e, norm_width, norm_epsilon, F: tl.constexpr):
+    """What normalises each row of x. A pair's sums are those of a + b, and its squares those of a - b as well."""
+    if F.paired:
+        squares *= 0.5
+    if F.norm == "layer":
+        # One pass is enough, since the mean of a token's channels is small beside their spread.
+        means = tl.div_rn(sums, norm_width * 1.0)
+        squares = tl.maximum(squares - sums * means, 0.0, tl.PropagateNan.ALL)
+    factors = inverse_rms(squares, norm_width, norm_epsilon)
+    if e.norm_statistics is not None:
+        tl.store(e.norm_statistics + 2 * rows, factors, to_save)
+        if F.norm == "layer":
+            tl.store(e.norm_statistics + 2 * rows + 1, means, to_save)
+    return factors
 
 
 @triton.jit
-def finish_pair(first, second, window, e, KIND: tl.constexpr):
-    """`first` and `second` are the halves of the two sections."""
+def row_terms(window, e, norm_width, overlap_count, F: tl.constexpr):
+    """What all pieces of these rows share: for a norm's gradient, dx = factor g - along (x - mean)."""
+    if F.kind == "norm_gradient":
+        rows, live, offsets = window.rows.to(tl.int64), window.live, window.offsets
+        factors = tl.load(e.norm_statistics + 2 * rows, live, 0.0)
+        means = tl.load(e.norm_statistics + 2 * rows + 1, live, 0.0) if F.norm == "layer" else 0.0
+        at = e.overlaps + rows * overlap_count + offsets
+        parts = tl.load(at, live & (offsets < overlap_count), 0.0)
+        for first in range(offsets.shape[1], overlap_count, offsets.shape[1]):
+            parts += tl.load(at + first, live & (first + offsets < overlap_count), 0.0)
+        return factors, tl.div_rn(tl.sum(parts, 1)[:, None] * factors, norm_width * 1.0) * factors, means
+    else:
+        return 0.0, 0.0, 0.0
+
+
+@triton.jit
+def finish_pair(of_sums, of_differences, window, terms, e, F: tl.constexpr):
+    """The window's rows count pairs."""
     rows, live, first_column, offsets, width = window
-    own, other = (
-        tl.load(e.pair_edges + 2 * rows, live, 0).to(tl.int64),
-        tl.load(e.pair_edges + 2 * rows + 1, live, 0).to(tl.int64),
-    )
-    for half in tl.static_range(2):
-        a, b, columns = first[half], second[half], _columns(first_column, offsets) + half * HALF_RUN
-        if KIND == "pair_silu":
-            y, slope = _half_outputs(a + b, own, live, columns, width, e, "silu")
-            _store_half(y, slope, own, live, columns, width, e, "silu")
-            y, slope = _half_outputs(a - b, other, live, columns, width, e, "silu")
-            _store_half(y, slope, other, live, columns, width, e, "silu")
-        else:
-            a, _ = _half_outputs(a, own, live, columns, width, e, "silu_gradient")
-            b, _ = _half_outputs(b, other, live, columns, width, e, "silu_gradient")
-            at = rows.to(tl.int64) * 2 * width + columns
-            tl.store(e.out + at, a + b, live)
-            tl.store(e.out + at + width, a - b, live)
+    own = of_sums[0] + of_differences[0], of_sums[1] + of_differences[1]
+    other = of_sums[0] - of_differences[0], of_sums[1] - of_differences[1]
+    finish(own, Window(2 * rows, live, first_column, offsets, width), terms, e, F)
+    finish(other, Window(2 * rows + 1, live, first_column, offsets, width), terms, e, F)
 
 
 @triton.jit
-def finish_rms_gradient(halves, window, e, rms_width, rms_epsilon):
-    """dx = (g - x mean(g x) / rms²) / rms. `halves` are those of all the pieces of whole rows."""
-    rows, live, _, offsets, width = window
-    rows, PIECE = rows.to(tl.int64), 2 * offsets.shape[1]
-    gradients, squares, overlaps = (), 0.0, 0.0
-    for half in tl.static_range(len(halves)):
-        columns = _columns(half // 2 * PIECE, offsets) + half % 2 * HALF_RUN
-        g, x = (
-            _affine(halves[half], rows, live, columns, width, e),
-            tl.load(e.norm_input + rows * width + columns, live, 0.0),
-        )
-        gradients, squares, overlaps = gradients + (g,), squares + tl.sum(x * x, 1), overlaps + tl.sum(g * x, 1)
-    factors = inverse_rms(squares, rms_width, rms_epsilon)
-    along = tl.div_rn(overlaps * factors, rms_width * 1.0) * factors
-    for half in tl.static_range(len(halves)):
-        at = rows * width + _columns(half // 2 * PIECE, offsets) + half % 2 * HALF_RUN
-        # Read again, from L2: there are no registers to keep it in.
-        y = (gradients[half] - tl.load(e.norm_input + at, live, cache_modifier=".cg") * along[:, None]) * factors[
-            :, None
-        ]
-        if e.first_residual is not None:
-            y += tl.load(e.first_residual + at, live)
-        tl.store(e.out + at, y, live)
-
-
-@triton.jit
-def finish(halves, window, e, KIND: tl.constexpr):
-    """For every other kind."""
+def finish(halves, window, terms, e, F: tl.constexpr):
     left, right = halves
     rows, live, first_column, offsets, width = window
-    rows, columns = rows.to(tl.int64), _columns(first_column, offsets)
-    if KIND == "gated":
-        gate = sigmoid(_affine(right, rows, live, columns + HALF_RUN, width, e))
-        value = _affine(left, rows, live, columns, width, e)
-        at = rows * tl.multiple_of(width // 2, HALF_RUN) + (tl.multiple_of(first_column // 2, HALF_RUN) + offsets)
+    rows, columns = rows.to(tl.int64), first_column + offsets // HALF_RUN * (2 * HALF_RUN) + offsets % HALF_RUN
+    if F.kind == "gated":
+        outputs, at = tl.multiple_of(width // 2, HALF_RUN), tl.multiple_of(first_column // 2, HALF_RUN) + offsets
+        gate = right * tl.load(e.column_units + columns + HALF_RUN) + tl.load(e.bias + outputs + at)
+        value = left * tl.load(e.column_units + columns) + tl.load(e.bias + at)
+        at += rows * outputs
         if e.saved is not None:
             tl.store(e.saved + at, gate, live)
-        tl.store(e.out + at, value * gate, live)
+        tl.store(e.out + at, value * sigmoid(gate), live)
     else:
         # Both halves are read before either is written: the compiler would not move a load past a store.
-        left, left_extra = _half_outputs(left, rows, live, columns, width, e, KIND)
-        right, right_extra = _half_outputs(right, rows, live, columns + HALF_RUN, width, e, KIND)
-        _store_half(left, left_extra, rows, live, columns, width, e, KIND)
-        _store_half(right, right_extra, rows, live, columns + HALF_RUN, width, e, KIND)
+        left, left_extra, left_overlap = _half_outputs(left, rows, live, columns, width, terms, e, F)
+        right, right_extra, right_overlap = _half_outputs(right, rows, live, columns + HALF_RUN, width, terms, e, F)
+        _store_half(left, left_extra, rows, live, columns, width, e, F)
+        _store_half(right, right_extra, rows, live, columns + HALF_RUN, width, e, F)
+        if e.saved_bias is not None:
+            PIECE: tl.constexpr = 2 * offsets.shape[1]
+            at = e.overlaps + rows * (width // PIECE) + first_column // PIECE
+            tl.store(at, (left_overlap + right_overlap)[:, None], live)
 
 
 @triton.jit
-def _columns(first_column, offsets):
-    """Of a piece's first half."""
-    return first_column + offsets // HALF_RUN * (2 * HALF_RUN) + offsets % HALF_RUN
-
-
-@triton.jit
-def _half_outputs(y, rows, live, columns, width, e, KIND: tl.constexpr):
+def _half_outputs(y, rows, live, columns, width, terms, e, F: tl.constexpr):
     y = _affine(y, rows, live, columns, width, e)
     at = rows * width + columns
-    extra = y
-    if KIND == "silu":
-        share = sigmoid(y)
-        y *= share
-        extra = share + y * (1 - share)
-    elif KIND == "silu_gradient":
-        y *= tl.load(e.saved + at, live)
-    elif KIND == "gated_gradient":
-        gate = tl.load(e.saved + at, live)
-        extra = y * tl.load(e.gated_output + at, live) * (1 - gate)
-        y *= gate
+    extra, overlap = y, 0.0
+    if F.kind == "silu_gradient":
+        before = tl.load(e.saved + at, live)
+        y *= silu_slope(before)
+        if e.saved_bias is not None:
+            overlap = tl.sum((before - tl.load(e.saved_bias + columns)) * y, 1)
+    elif F.kind == "gated_gradient":
+        gate, by_output = tl.load(e.saved + at, live), y * tl.load(e.gated_output + at, live)
+        share = sigmoid(gate)
+        y, extra = y * share, by_output - by_output * share
+        if e.saved_bias is not None:
+            biases = e.saved_bias + columns
+            overlap = tl.sum(by_output - tl.load(biases) * y + (gate - tl.load(biases + width)) * extra, 1)
+    elif F.kind == "norm_gradient":
+        factors, along, means = terms
+        y = y * factors - (tl.load(e.norm_input + at, live) - means) * along
     if e.second_residual is not None:
         y += tl.load(e.second_residual + at, live)
     if e.first_residual is not None:
         y += tl.load(e.first_residual + at, live)
-    return y, extra
+    if F.kind == "silu":
+        y, extra = y * sigmoid(y), y
+    return y, extra, overlap
 
 
 @triton.jit
-def _store_half(y, extra, rows, live, columns, width, e, KIND: tl.constexpr):
+def _store_half(y, extra, rows, live, columns, width, e, F: tl.constexpr):
     at = rows * width + columns
-    if KIND == "silu" and e.saved is not None:
+    if F.kind == "silu" and e.saved is not None:
         tl.store(e.saved + at, extra, live)
-    elif KIND == "gated_gradient":
+    elif F.kind == "gated_gradient":
         at += rows * width
         tl.store(e.out + at + width, extra, live)
     tl.store(e.out + at, y, live)

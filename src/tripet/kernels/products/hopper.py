@@ -18,8 +18,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from tripet.kernels.dot import split_rows, sum_bands
-from tripet.kernels.primitives import follow_the_last_kernel, inverse_rms, prefetch
-from tripet.kernels.products.epilogue import HALF_RUN, Window, finish, finish_pair, finish_rms_gradient, sections_of
+from tripet.kernels.primitives import follow_the_last_kernel, prefetch
+from tripet.kernels.products.epilogue import HALF_RUN, Window, finish, finish_pair, norm_factors, row_terms
 
 WORKER_ROWS = gl.constexpr(64)
 
@@ -42,10 +42,12 @@ class _Sizes(NamedTuple):
     resident: Any
     """Whether the weights stay in their ring for all of a block's tiles."""
     row_count: Any
+    """Of pairs, if the product is paired."""
     width: Any
     depth: Any
-    rms_width: Any
-    rms_epsilon: Any
+    norm_width: Any
+    norm_epsilon: Any
+    overlap_count: Any
 
 
 class _Ring(NamedTuple):
@@ -58,7 +60,7 @@ def describe(matrix: Tensor, rows: int, depth: int) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(matrix, [rows, depth], _SWIZZLED[matrix.element_size()])
 
 
-@gluon.jit(do_not_specialize=["rms_width"])
+@gluon.jit(do_not_specialize=["norm_width", "overlap_count"])
 def hopper_product(
     x,
     weight,
@@ -66,11 +68,11 @@ def hopper_product(
     live_rows,
     width,
     depth,
-    rms_width,
-    rms_epsilon,
+    norm_width,
+    norm_epsilon,
+    overlap_count,
     epilogue,
-    KIND: gl.constexpr,
-    RMS: gl.constexpr,
+    F: gl.constexpr,
     P: gl.constexpr,
     TILE: gl.constexpr,
 ):
@@ -80,30 +82,32 @@ def hopper_product(
     """
     WORKERS: gl.constexpr = TILE.workers
     weights = _ring(weight, TILE.weight_stages, P.parts, WORKERS)
-    first = _ring(x, TILE.x_stages, 1, 1)
-    row_count = gl.load(live_rows)
-    column_tiles, blocks = width // TILE.columns, depth // TILE.depth * (2 if KIND == "pair_silu_gradient" else 1)
-    resident = (blocks * TILE.pieces <= TILE.weight_stages) & (gl.num_programs(0) % column_tiles == 0)
+    first = _ring(x, TILE.x_stages, TILE.sections, 1)
+    row_count = gl.load(live_rows) // TILE.sections
+    column_tiles, blocks = width // TILE.columns, depth // (TILE.depth * TILE.sections)
+    resident = (blocks * TILE.sums <= TILE.weight_stages) & (gl.num_programs(0) % column_tiles == 0)
     tile_count = gl.cdiv(row_count, WORKERS * WORKER_ROWS) * column_tiles
-    sizes = _Sizes(tile_count, column_tiles, blocks, resident, row_count, width, depth, rms_width, rms_epsilon)
+    sizes = _Sizes(
+        tile_count, column_tiles, blocks, resident, row_count, width, depth, norm_width, norm_epsilon, overlap_count
+    )
     if WORKERS == 1:
         gl.warp_specialize(
             [
-                (_work, (first, weights, sizes, epilogue, 0, KIND, RMS, P, TILE)),
-                (_feed_x, (x, first, sizes, epilogue, 0, KIND, TILE)),
+                (_work, (first, weights, sizes, epilogue, 0, F, P, TILE)),
+                (_feed_x, (x, first, sizes, epilogue, 0, F, TILE)),
                 (_feed_weights, (weight, weight_values, weights, sizes, epilogue, P, TILE)),
             ],
             [1, 1],
             [24, 24],
         )
     else:
-        second = _ring(x, TILE.x_stages, 1, 1)
+        second = _ring(x, TILE.x_stages, TILE.sections, 1)
         gl.warp_specialize(
             [
-                (_work, (first, weights, sizes, epilogue, 0, KIND, RMS, P, TILE)),
-                (_work, (second, weights, sizes, epilogue, 1, KIND, RMS, P, TILE)),
-                (_feed_x, (x, first, sizes, epilogue, 0, KIND, TILE)),
-                (_feed_x, (x, second, sizes, epilogue, 1, KIND, TILE)),
+                (_work, (first, weights, sizes, epilogue, 0, F, P, TILE)),
+                (_work, (second, weights, sizes, epilogue, 1, F, P, TILE)),
+                (_feed_x, (x, first, sizes, epilogue, 0, F, TILE)),
+                (_feed_x, (x, second, sizes, epilogue, 1, F, TILE)),
                 (_feed_weights, (weight, weight_values, weights, sizes, epilogue, P, TILE)),
             ],
             [4, 1, 1, 1],
@@ -135,31 +139,38 @@ def _await(barriers, turn, FIRST_LAP_OPEN: gl.constexpr):
 
 
 @gluon.jit
-def _feed_x(x, ring, sizes, e, WORKER: gl.constexpr, KIND: gl.constexpr, TILE: gl.constexpr):
+def _corner(tile, sizes, WORKER: gl.constexpr, TILE: gl.constexpr):
+    """A worker's first row and column."""
+    return (tile // sizes.column_tiles * TILE.workers + WORKER) * WORKER_ROWS, tile % sizes.column_tiles * TILE.columns
+
+
+@gluon.jit
+def _feed_x(x, ring, sizes, e, WORKER: gl.constexpr, F: gl.constexpr, TILE: gl.constexpr):
+    SECTIONS: gl.constexpr = TILE.sections
     follow_the_last_kernel()
     turn = 0
     for tile in range(gl.program_id(0), sizes.tile_count, gl.num_programs(0)):
-        row = (tile // sizes.column_tiles * TILE.workers + WORKER) * WORKER_ROWS
-        first_column = tile % sizes.column_tiles * TILE.columns
-        section = 2 * first_column // sizes.width * sizes.depth if KIND == "pair_gradient" else 0
+        row, first_column = _corner(tile, sizes, WORKER, TILE)
         for block in range(sizes.blocks):
             stage = _await(ring.free, turn, 1)
-            mbarrier.expect(ring.full.index(stage), x.block_type.nbytes)
-            _load_tile(x, [row, section + block * TILE.depth], ring.full.index(stage), ring.tiles.index(stage))
+            mbarrier.expect(ring.full.index(stage), SECTIONS * x.block_type.nbytes)
+            for section in gl.static_range(SECTIONS):
+                corner = [row, (section * sizes.blocks + block) * TILE.depth]
+                _load_tile(x, corner, ring.full.index(stage), ring.tiles.index(stage * SECTIONS + section))
             turn += 1
         # What the tile's epilogue will read comes into L2 while its products are still running.
         rows = gl.minimum(row + gl.arange(0, WORKER_ROWS, gl.BlockedLayout([1], [32], [1], [0])), sizes.row_count - 1)
-        if KIND == "pair_silu_gradient":
-            for side in gl.static_range(2):
-                edges = gl.load(e.pair_edges + 2 * rows + side)
-                _prefetch_rows(e.saved, edges.to(gl.int64) * sizes.width + first_column, TILE.columns)
-        at = rows.to(gl.int64) * sizes.width + first_column
-        _prefetch_rows(e.norm_input, at, TILE.columns)
-        _prefetch_rows(e.first_residual, at, TILE.columns)
-        _prefetch_rows(e.second_residual, at, TILE.columns)
-        _prefetch_rows(e.gated_output, at, TILE.columns)
-        if KIND == "silu_gradient" or KIND == "gated_gradient":
-            _prefetch_rows(e.saved, at, TILE.columns)
+        if F.kind == "norm_gradient":
+            prefetch(e.norm_statistics + 2 * rows)
+            prefetch(e.overlaps + rows.to(gl.int64) * sizes.overlap_count)
+        for section in range(SECTIONS):
+            at = (rows * SECTIONS + section).to(gl.int64) * sizes.width + first_column
+            _prefetch_rows(e.norm_input, at, TILE.columns)
+            _prefetch_rows(e.first_residual, at, TILE.columns)
+            _prefetch_rows(e.second_residual, at, TILE.columns)
+            _prefetch_rows(e.gated_output, at, TILE.columns)
+            if F.kind == "silu_gradient" or F.kind == "gated_gradient":
+                _prefetch_rows(e.saved, at, TILE.columns)
 
 
 @gluon.jit
@@ -189,9 +200,9 @@ def _feed_weights(weight, values, ring, sizes, e, P: gl.constexpr, TILE: gl.cons
     for tile in range(gl.program_id(0), last, gl.num_programs(0)):
         first_column = tile % sizes.column_tiles * TILE.columns
         for block in range(sizes.blocks):
-            inner = block * TILE.depth
-            inner -= gl.where(inner < sizes.depth, 0, sizes.depth)  # Two sections of x may share the weights.
-            for column in range(first_column, first_column + TILE.columns, TILE.piece):
+            for index in range(TILE.sums):
+                column = first_column + index % TILE.pieces * TILE.piece
+                inner = (index // TILE.pieces * sizes.blocks + block) * TILE.depth
                 stage = _await(ring.free, turn, 1)
                 mbarrier.expect(ring.full.index(stage), P.parts * weight.block_type.nbytes)
                 for part in gl.static_range(gl.constexpr(P.parts)):
@@ -214,88 +225,80 @@ def _line_layout(columns):
 
 
 @gluon.jit
-def _work(
-    xs,
-    weights,
-    sizes,
-    epilogue,
-    WORKER: gl.constexpr,
-    KIND: gl.constexpr,
-    RMS: gl.constexpr,
-    P: gl.constexpr,
-    TILE: gl.constexpr,
-):
+def _work(xs, weights, sizes, epilogue, WORKER: gl.constexpr, F: gl.constexpr, P: gl.constexpr, TILE: gl.constexpr):
     HALF: gl.constexpr = _line_layout(TILE.piece // 2)
     follow_the_last_kernel()
     turn = 0
     for tile in range(gl.program_id(0), sizes.tile_count, gl.num_programs(0)):
-        blocks = sizes.blocks // sections_of(KIND)
-        totals, turn = _sum_blocks(xs, weights, sizes, 0, blocks, turn, RMS, P, TILE)
-        if sections_of(KIND) == 2:
-            second, turn = _sum_blocks(xs, weights, sizes, blocks, sizes.blocks, turn, RMS, P, TILE)
-        first_row = (tile // sizes.column_tiles * TILE.workers + WORKER) * WORKER_ROWS
+        totals, sums, squares, turn = _sum_blocks(xs, weights, sizes, turn, F, P, TILE)
+        first_row, first_column = _corner(tile, sizes, WORKER, TILE)
+        if F.normalizes:
+            x_rows = first_row + gl.arange(0, WORKER_ROWS, squares.type.layout)
+            to_save = (x_rows < sizes.row_count) & (first_column == 0)
+            factors = norm_factors(sums, squares, x_rows, to_save, epilogue, sizes.norm_width, sizes.norm_epsilon, F)
+            totals = [total * factors[:, None] for total in totals]
         rows = first_row + gl.arange(0, WORKER_ROWS, gl.SliceLayout(1, HALF))[:, None]
-        offsets = gl.arange(0, TILE.piece // 2, gl.SliceLayout(0, HALF))[None, :]
-        halves = ()
-        for piece in gl.static_range(gl.constexpr(TILE.pieces)):
-            first_column = tile % sizes.column_tiles * TILE.columns + piece * TILE.piece
-            window = Window(rows, rows < sizes.row_count, first_column, offsets, sizes.width)
-            if sections_of(KIND) == 2:
-                finish_pair(_halves(totals[piece], HALF), _halves(second[piece], HALF), window, epilogue, KIND)
-            elif KIND == "rms_gradient":
-                halves = halves + _halves(totals[piece], HALF)
-            else:
-                finish(_halves(totals[piece], HALF), window, epilogue, KIND)
-        if KIND == "rms_gradient":
-            finish_rms_gradient(halves, window, epilogue, sizes.rms_width, sizes.rms_epsilon)
+        live, offsets = rows < sizes.row_count, gl.arange(0, TILE.piece // 2, gl.SliceLayout(0, HALF))[None, :]
+        window = Window(rows, live, first_column, offsets, sizes.width)
+        terms = row_terms(window, epilogue, sizes.norm_width, sizes.overlap_count, F)
+        if F.paired:
+            finish_pair(_halves(totals[0], HALF), _halves(totals[1], HALF), window, terms, epilogue, F)
+        else:
+            for piece in gl.static_range(gl.constexpr(TILE.pieces)):
+                window = Window(rows, live, first_column + piece * TILE.piece, offsets, sizes.width)
+                finish(_halves(totals[piece], HALF), window, terms, epilogue, F)
 
 
 @gluon.jit
-def _sum_blocks(xs, weights, sizes, first, end, turn, RMS: gl.constexpr, P: gl.constexpr, TILE: gl.constexpr):
-    """Each piece's sum over these blocks of the depth, and the rings' next turn."""
-    PIECES: gl.constexpr = TILE.pieces
+def _sum_blocks(xs, weights, sizes, turn, F: gl.constexpr, P: gl.constexpr, TILE: gl.constexpr):
+    """The product for each piece or section, each row's sum and sum of squares, and the rings' next turn."""
+    SUMS: gl.constexpr = TILE.sums
     MMA: gl.constexpr = _accumulator_layout(TILE.piece, P.part_bytes)
     totals = ()
-    for _ in gl.static_range(PIECES):
+    for _ in gl.static_range(SUMS):
         totals = totals + (gl.full((WORKER_ROWS, TILE.piece), 0.0, gl.float32, MMA),)
-    squares = gl.full((WORKER_ROWS,), 0.0, gl.float32, gl.SliceLayout(1, MMA))
-    for block in range(first, end):
+    sums = gl.full((WORKER_ROWS,), 0.0, gl.float32, gl.SliceLayout(1, MMA))
+    squares = sums
+    for block in range(sizes.blocks):
         x_stage = _await(xs.full, turn, 0)
-        parts, units, squares = _split_x(xs.tiles.index(x_stage), squares, RMS, P, MMA)
-        sums = ()
-        for piece in gl.static_range(PIECES):
-            stage = _await(weights.full, gl.where(sizes.resident, block, turn) * PIECES + piece, 0)
+        added = ()
+        for index in gl.static_range(SUMS):
+            if index < TILE.sections:
+                parts, units, sums, squares = _split_x(xs.tiles, x_stage, index, sums, squares, F, P, MMA)
+            stage = _await(weights.full, gl.where(sizes.resident, block, turn) * SUMS + index, 0)
             product = _start_product(parts, weights.tiles, stage, P, MMA)
-            if piece == 0:
+            if index == TILE.sections - 1:
                 # Only now has every warp surely read its x: a barrier alone does not wait for loads in flight.
                 _barrier()
                 mbarrier.arrive(xs.free.index(x_stage))
             product = hopper.warpgroup_mma_wait(0, deps=(product,) + parts)[0]
             _barrier()
             mbarrier.arrive(weights.free.index(stage), pred=not sizes.resident)
-            sums = sums + (_add_now(product, units, totals[piece]),)
-        totals = sums
+            added = added + (_add_now(product, units, totals[index]),)
+        totals = added
         turn += 1
-    if RMS:
-        factors = inverse_rms(squares, sizes.rms_width, sizes.rms_epsilon)[:, None]
-        totals = [total * factors for total in totals]  # type: ignore[var-annotated]
-    return totals, turn
+    return totals, sums, squares, turn
 
 
 @gluon.jit
-def _split_x(tile, squares, RMS: gl.constexpr, P: gl.constexpr, MMA: gl.constexpr):
-    DEPTH: gl.constexpr = tile.shape[1]
+def _split_x(tiles, stage, SECTION: gl.constexpr, sums, squares, F: gl.constexpr, P: gl.constexpr, MMA: gl.constexpr):
+    """A pair's sections are the sum and the difference of its two tiles."""
+    DEPTH: gl.constexpr = tiles.shape[2]
     RUN: gl.constexpr = 4 // P.part_bytes
-    block = tile.load(gl.DotOperandLayout(0, MMA, 8))
+    block = tiles.index(2 * stage if F.paired else stage).load(gl.DotOperandLayout(0, MMA, 8))
+    if F.paired:
+        other = tiles.index(2 * stage + 1).load(gl.DotOperandLayout(0, MMA, 8))
+        block = block - other if SECTION == 1 else block + other
     block = block.reshape(WORKER_ROWS, DEPTH // 32, 4, 8 // RUN, RUN).permute(0, 1, 3, 2, 4).reshape(WORKER_ROWS, DEPTH)
     block = gl.convert_layout(block, gl.DotOperandLayout(0, MMA, RUN), assert_trivial=True)
-    if RMS:
-        squares += gl.convert_layout(gl.sum(block * block, 1), squares.type.layout, assert_trivial=True)
+    if F.normalizes:
+        squares += gl.convert_layout(gl.sum(block * block, 1), sums.type.layout, assert_trivial=True)
+        if F.norm == "layer" and SECTION == 0:
+            sums += gl.convert_layout(gl.sum(block, 1), sums.type.layout, assert_trivial=True)
     parts, units = split_rows(block, P)
     if P.part_format == "fp16":
-        return parts, gl.convert_layout(units.reshape(WORKER_ROWS), squares.type.layout)[:, None], squares
-    else:
-        return parts, units, squares
+        units = gl.convert_layout(units.reshape(WORKER_ROWS), sums.type.layout)[:, None]
+    return parts, units, sums, squares
 
 
 @gluon.jit

@@ -11,10 +11,12 @@ from torch import Tensor
 from tripet.host_memory import is_allocation_failure
 from tripet.kernels.launch import Card, ceil_div, launch
 from tripet.kernels.products import tiles
-from tripet.kernels.products.epilogue import Epilogue
+from tripet.kernels.products.epilogue import Epilogue, Form
 from tripet.kernels.products.matrix import Matrix, pad_columns
 from tripet.kernels.products.portable import portable_product
 from tripet.numerics.precisions import K_BLOCK, PRECISIONS, Precision
+
+_PLAIN = Form()
 
 
 def split_matrix(weight: Tensor, precision: Precision, card: Card, terms: int | None = None) -> Matrix:
@@ -28,42 +30,43 @@ def multiply(
     matrix: Matrix,
     live_rows: Tensor,
     epilogue: Epilogue,
-    kind: str = "none",
-    rms: tuple[int, float] | None = None,
+    form: Form = _PLAIN,
+    norm: tuple[int, float] = (0, 0.0),
     expected_rows: int | None = None,
     starts_early: bool = False,
 ) -> None:
     """Fill the first `live_rows` rows of `epilogue.out` from x @ matrix.T.
 
-    `rms` is the width and epsilon of an RMSNorm on x, or of the one that an "rms_gradient" goes back through.
-    Tiles are chosen for `expected_rows`. It may start
-    early only if the last kernel wrote neither the matrix nor `live_rows`.
+    `norm` is the width and epsilon of the form's norm. Tiles are chosen for `expected_rows`. It may start early only if
+    the last kernel wrote neither the matrix nor `live_rows`.
     """
     (_, width, depth), card, precision = matrix.parts.shape, matrix.card, matrix.precision
-    rows, is_normed = len(epilogue.out if x is None else x), rms is not None and kind != "rms_gradient"
-    arguments = live_rows, width, depth, *(rms or (0, 0.0)), epilogue, kind, is_normed, precision
+    rows, sections = len(epilogue.out if x is None else x), 1 + form.paired
+    overlap_count = 0 if epilogue.overlaps is None else sections * epilogue.overlaps.shape[1]
+    arguments = live_rows, width, depth, *norm, overlap_count, epilogue, form, precision
     options: dict[str, Any] = card.early_start if starts_early else {}
-    tile = tile_for(matrix, kind, expected_rows or rows)
+    tile = tile_for(matrix, form, expected_rows or rows)
     if isinstance(tile, tiles.HopperTile) and x is not None:
         from tripet.kernels.products.hopper import WORKER_ROWS, describe, hopper_product
 
         weights = describe(matrix.parts.flatten(0, 1), tile.piece, tile.depth)
+        x = x[: rows - rows % 2].view(-1, depth) if form.paired else x
         operands = describe(x, WORKER_ROWS.value, tile.depth), weights, matrix.parts
         registers = 128 if tile.workers == 1 else None  # Lets two blocks share a multiprocessor.
         programs = tile.programs(rows, width, depth, card)
         launch(hopper_product, programs, *operands, *arguments, tile, maxnreg=registers, **options)
     else:
         assert isinstance(tile, tiles.PortableTile)
-        programs = ceil_div(rows, tile.rows) * (width // tile.columns)
+        programs = ceil_div(rows, tile.rows * sections) * (width // tile.columns)
         shape = tile.rows, tile.columns, tiles.block_depth(precision, card)
         options |= {"num_warps": tile.warps, "num_stages": tile.stages}
         launch(portable_product, programs, x, matrix.parts, *arguments, *shape, **options)
 
 
-def tile_for(matrix: Matrix, kind: str, rows: int) -> tiles.HopperTile | tiles.PortableTile:
+def tile_for(matrix: Matrix, form: Form, rows: int) -> tiles.HopperTile | tiles.PortableTile:
     (_, width, depth), card, precision = matrix.parts.shape, matrix.card, matrix.precision
     choose = tiles.hopper_tile if depth and tiles.uses_hopper_kernel(precision, card) else tiles.portable_tile
-    return choose(rows, width, depth, kind, precision, card)
+    return choose(rows, width, depth, form, precision, card)
 
 
 @cache

@@ -4,74 +4,71 @@ import triton
 import triton.language as tl
 
 from tripet.kernels.dot import dot, split_rows
-from tripet.kernels.primitives import follow_the_last_kernel, inverse_rms
-from tripet.kernels.products.epilogue import HALF_RUN, Window, finish, finish_pair, finish_rms_gradient, sections_of
+from tripet.kernels.primitives import follow_the_last_kernel
+from tripet.kernels.products.epilogue import HALF_RUN, Window, finish, finish_pair, norm_factors, row_terms
 from tripet.kernels.products.matrix import weight_offsets
 
 
-@triton.jit(do_not_specialize=["rms_width"])
+@triton.jit(do_not_specialize=["norm_width", "overlap_count"])
 def portable_product(
     x,
     weight,
     live_rows,
     width,
     depth,
-    rms_width,
-    rms_epsilon,
+    norm_width,
+    norm_epsilon,
+    overlap_count,
     epilogue,
-    KIND: tl.constexpr,
-    RMS: tl.constexpr,
+    F: tl.constexpr,
     P: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    """With RMS, each row of x is divided by its root mean square."""
     column_tiles = width // COLUMNS
     first_row, first_column = tl.program_id(0) // column_tiles * ROWS, tl.program_id(0) % column_tiles * COLUMNS
     follow_the_last_kernel()
-    row_count = tl.load(live_rows)
+    row_count = tl.load(live_rows) // (2 if F.paired else 1)
     if first_row < row_count:
-        rows, columns = first_row + tl.arange(0, ROWS)[:, None], first_column + tl.arange(0, COLUMNS)[None, :]
-        window = Window(rows, rows < row_count, first_column, tl.arange(0, COLUMNS // 2)[None, :], width)
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        rows = first_row + tl.arange(0, ROWS)
+        total, second = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
         if x is not None:
-            x_depth = 2 * depth if KIND == "pair_silu_gradient" or KIND == "pair_gradient" else depth
-            x_rows = x + tl.minimum(rows, row_count - 1).to(tl.int64) * x_depth
-            if KIND == "pair_gradient":
-                x_rows += 2 * first_column // width * depth
-            section = tl.multiple_of(depth // 2, DEPTH) if KIND == "pair_silu" else depth
-            total, squares = _sum_blocks(x_rows, weight, columns, 0, section, width, depth, RMS, P, DEPTH)
-            if RMS:
-                total *= inverse_rms(squares, rms_width, rms_epsilon)[:, None]
-        if sections_of(KIND) == 2:
-            first = section if KIND == "pair_silu" else 0
-            second, _ = _sum_blocks(x_rows + section, weight, columns, first, section, width, depth, RMS, P, DEPTH)
-            finish_pair(_halves(total), _halves(second), window, epilogue, KIND)
-        elif KIND == "rms_gradient":
-            finish_rms_gradient(_halves(total), window, epilogue, rms_width, rms_epsilon)
+            sums, squares = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
+            inner, columns = tl.arange(0, DEPTH), first_column + tl.arange(0, COLUMNS)[None, :]
+            x_rows = x + tl.minimum(rows, row_count - 1).to(tl.int64)[:, None] * depth + inner[None, :]
+            section = tl.multiple_of(depth // 2, DEPTH) if F.paired else depth
+            for k in range(0, section, DEPTH):
+                block = tl.load(x_rows + k)
+                if F.paired:
+                    other = tl.load(x_rows + section + k)
+                    block, difference = block + other, block - other
+                    second = _add_product(second, difference, weight, columns, section + k + inner, width, depth, P)
+                    if F.normalizes:
+                        squares += tl.sum(difference * difference, 1)
+                if F.normalizes:
+                    sums, squares = sums + tl.sum(block, 1), squares + tl.sum(block * block, 1)
+                total = _add_product(total, block, weight, columns, k + inner, width, depth, P)
+            if F.normalizes:
+                to_save = rows < tl.where(first_column == 0, row_count, 0)
+                factors = norm_factors(sums, squares, rows, to_save, epilogue, norm_width, norm_epsilon, F)[:, None]
+                total, second = total * factors, second * factors
+        window = Window(rows[:, None], rows[:, None] < row_count, first_column, tl.arange(0, COLUMNS // 2)[None], width)
+        terms = row_terms(window, epilogue, norm_width, overlap_count, F)
+        if F.paired:
+            finish_pair(_halves(total), _halves(second), window, terms, epilogue, F)
         else:
-            finish(_halves(total), window, epilogue, KIND)
+            finish(_halves(total), window, terms, epilogue, F)
 
 
 @triton.jit
-def _sum_blocks(
-    x, weight, columns, first, count, width, depth, RMS: tl.constexpr, P: tl.constexpr, DEPTH: tl.constexpr
-):
-    """`count` values from each of `x`'s rows, times the weights from `first` on. Also each row's sum of squares."""
-    inner, part_size = tl.arange(0, DEPTH), width.to(tl.int64) * depth
-    total, squares = tl.zeros((x.shape[0], columns.shape[1]), tl.float32), tl.zeros((x.shape[0],), tl.float32)
-    for k in range(0, count, DEPTH):
-        block = tl.load(x + k + inner[None, :])
-        if RMS:
-            squares += tl.sum(block * block, 1)
-        parts, units = split_rows(block, P)
-        weight_parts, weight_tile = (), weight + weight_offsets(columns, first + k + inner[:, None], width, depth, P)
-        for part in tl.static_range(tl.constexpr(P.parts)):
-            weight_parts = weight_parts + (tl.load(weight_tile + part * part_size),)
-        # An explicit multiply-add: Triton would fold `total += dot` into the Tensor Core's truncating sum.
-        total = tl.fma(dot(parts, weight_parts, P), units, total)
-    return total, squares
+def _add_product(total, block, weight, columns, inner, width, depth, P: tl.constexpr):
+    parts, units = split_rows(block, P)
+    weight_parts, weight_tile = (), weight + weight_offsets(columns, inner[:, None], width, depth, P)
+    for part in tl.static_range(tl.constexpr(P.parts)):
+        weight_parts = weight_parts + (tl.load(weight_tile + width.to(tl.int64) * depth * part),)
+    # An explicit multiply-add: Triton would fold `total += dot` into the Tensor Core's truncating sum.
+    return tl.fma(dot(parts, weight_parts, P), units, total)
 
 
 @triton.jit
