@@ -322,7 +322,7 @@ def test_a_breakdown_fails_the_timed_checks_too():
 
 
 def test_a_cpu_profile_finds_the_shares_of_a_known_workload():
-    x, seconds = torch.ones(512, 512), []
+    x, seconds = torch.ones(576, 576), []
     onednn = CpuAffine(x, None, PRECISIONS["fp32"])
     work = {"oneDNN": lambda: onednn(x), "mm": lambda: x @ x, "other": x.erfinv, "idle": lambda: time.sleep(0.005)}
 

@@ -15,6 +15,9 @@ from tripet.numerics.torch_state import exact_arithmetic
 
 Affine: TypeAlias = Callable[[Tensor], Tensor]
 
+_LARGEST_UNPACKED = {"AVX2": 2**18}
+"""In values. Without AVX-512, oneDNN is no faster than MKL on a smaller weight, and its calls cost more."""
+
 
 def make_affine(weight: Tensor, bias: Tensor | None, precision: Precision) -> Affine:
     return partial(_plain_affine, weight.T, bias, precision)
@@ -24,7 +27,8 @@ class CpuAffine:
     """In FP32, out of autograd's sight. Its rows should be as many as `padded_count` says."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, precision: Precision) -> None:
-        make = _packed_affine if packs_weights(precision, weight.device) else _unpacked_affine
+        is_large = weight.numel() > _LARGEST_UNPACKED.get(torch.backends.cpu.get_cpu_capability(), 0)
+        make = _packed_affine if is_large and packs_weights(precision, weight.device) else _unpacked_affine
         self._forward, self.backward = make(weight, bias), make(weight.T, None)
 
     def __call__(self, x: Tensor) -> Tensor:

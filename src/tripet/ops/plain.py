@@ -16,7 +16,7 @@ from tripet.ops.edges import Edges
 from tripet.ops.indexing import gather, sum_into
 from tripet.ops.weights import LAYER_NORM_EPSILON, Activation, AffineNorm, Key, Linear, Norm, Projection, Table
 
-ACTIVATIONS = {"none": lambda x: x, "silu": functional.silu, "gated": functional.glu}
+_ACTIVATIONS = {"none": lambda x: x, "silu": functional.silu, "gated": functional.glu}
 
 
 def storage_dtype(precision: Precision) -> torch.dtype:
@@ -88,7 +88,7 @@ class PlainOps:
         if weights.edge_terms:
             biases, geometry = weights.edge_terms
             terms.append(torch.addmm(gather(biases, self._keys["neighbor_element"]), self._geometry, geometry))
-        return ACTIVATIONS[weights.activation](reduce(Tensor.add_, [*terms, *add]))
+        return _ACTIVATIONS[weights.activation](reduce(Tensor.add_, [*terms, *add]))
 
     def normalize(self, x: Tensor, weights: AffineNorm) -> Tensor:
         return torch.addcmul(weights.bias, _normalized(x, weights.norm), weights.gain)

@@ -6,7 +6,7 @@ Edges may come in any order, but unless their reverses are given, rows 2k and 2k
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -16,16 +16,12 @@ from torch.nn.functional import pad
 
 from tripet.ops.affine import Affine, padded_count
 from tripet.ops.edges import Edges
-from tripet.ops.plain import ACTIVATIONS, PlainLinear, fill_pooled
+from tripet.ops.plain import PlainLinear, fill_pooled
 from tripet.ops.taped_attention import TokenLayout
 from tripet.ops.weights import LAYER_NORM_EPSILON, AffineNorm, Key, Norm, Projection, Table
 
 _aten = torch.ops.aten
-_ACTIVATION_GRADIENTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "silu": _aten.silu_backward.default,
-    "gated": partial(_aten.glu_backward.default, dim=1),
-}
-
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 _SIGNS = torch.tensor([[1], [-1]], dtype=torch.float32, device="cpu")
 
 Terms = list[Tensor] | None
@@ -85,8 +81,8 @@ class TapedOps:
             x = self._record(before, x.live, *((rows.terms, _same) for rows in (x, *add)))
         if activation == "none":
             return x
-        backward = _ACTIVATION_GRADIENTS[activation]
-        return self._record(ACTIVATIONS[activation](before), x.live, (x.terms, lambda g: backward(g, before)))
+        y, backward = (_silu if activation == "silu" else _gated)(before)
+        return self._record(y, x.live, (x.terms, backward))
 
     def normalize(self, x: TapedRows, weights: AffineNorm) -> TapedRows:
         x = self._normalized(x, weights.norm)
@@ -209,6 +205,29 @@ def _turned(edges: Tensor) -> Tensor:
 
 def _projected(rows: TapedRows, weights: Projection) -> np.ndarray:
     return rows.values.mv(weights.weight).numpy()[: rows.live].astype(np.float64) + weights.bias.item()
+
+
+# torch's own gradients of these would take every exponential again.
+
+
+def _silu(x: Tensor) -> tuple[Tensor, Affine]:
+    shares = x.sigmoid()
+    y = x * shares
+    return y, torch.lerp(y, _ONE, shares, out=shares).mul_
+
+
+def _gated(x: Tensor) -> tuple[Tensor, Affine]:
+    values, gates = x.chunk(2, dim=1)
+    shares, shape = gates.sigmoid(), x.shape
+    y = values * shares
+
+    def backward(gradient: Tensor) -> Tensor:
+        both = gradient.new_empty(shape)
+        of_values, of_gates = both.chunk(2, dim=1)
+        torch.sub(gradient, torch.mul(gradient, shares, out=of_values), out=of_gates).mul_(y)
+        return both
+
+    return y, backward
 
 
 def _layer_norm(x: Tensor, epsilon: float) -> tuple[Tensor, Affine]:

@@ -8,6 +8,9 @@ from torch import Tensor
 
 from tripet.ops.affine import padded_count
 
+_LENGTH_STEP = 4
+"""Products and softmax take longer over 25 tokens than over 28, which fill their vector registers."""
+
 _GROUP_COST = 4000
 """What one more group's calls take, in logits of one head."""
 
@@ -16,7 +19,7 @@ Gradients = Callable[[Tensor, Tensor], tuple[Sequence[Tensor], np.ndarray]]
 
 
 class TokenLayout:
-    """Atoms in groups, each padded to its most tokens. A group's slots are in the order (atom, head, token)."""
+    """Atoms in groups, each padded to one length. A group's slots are in the order (atom, head, token)."""
 
     def __init__(self, centres: np.ndarray, atoms: int, log_weights: np.ndarray, heads: int) -> None:
         self._heads, self._row_counts = heads, [padded_count(atoms), padded_count(len(centres))]
@@ -28,8 +31,9 @@ class TokenLayout:
         by_atom, counts = owners.argsort(kind="stable"), np.bincount(owners)
         by_atom[by_atom >= atoms] += self._edges.start - atoms
         starts, self._tokens = counts.cumsum() - counts, []
-        for members in _groups(counts):
-            places = np.arange(counts[members[0]])
+        lengths = counts + -counts % _LENGTH_STEP
+        for members in _groups(lengths):
+            places = np.arange(lengths[members[0]])
             rows = by_atom.take(starts[members, None] + places, mode="clip")
             self._tokens.append(np.where(places < counts[members, None], rows, blank))
         self._shapes = [(len(rows) * heads, rows.shape[1]) for rows in self._tokens]
