@@ -25,7 +25,7 @@ from tripet.ops.affine import CpuAffine
 from tripet.validate import Candidate, Thresholds, make_plan, validate
 from tripet.validate.checks import cost, dynamics
 from tripet.validate.checks.nve import Conservation
-from tripet.validate.checks.profile import Span, apportion
+from tripet.validate.checks.profile import Span, apportion, one_at_a_time
 
 
 def assert_inconclusive(report, check, candidate, option):
@@ -341,7 +341,7 @@ def test_a_cpu_profile_finds_the_shares_of_a_known_workload():
     assert parts["other kernels"] == pytest.approx(spent["other"], rel=0.4)
 
 
-def test_overlapping_kernels_are_counted_once():
+def test_overlapping_operations_are_counted_once():
     spans = [
         Span("hopper_product", 0, 4),
         Span("portable_product", 2, 6),
@@ -353,7 +353,14 @@ def test_overlapping_kernels_are_counted_once():
     assert apportion(spans) == {"matrix products": 6, "attention": 3, "graph building": 2, "other kernels": 2}
 
 
+def test_a_product_that_starts_early_does_not_take_the_time_of_attention():
+    kernels = [Span("hopper_product", 0, 4), Span("hopper_product", 5, 12), Span("attention", 4, 9)]
+    times = apportion(one_at_a_time(kernels))
+    assert (times["matrix products"], times["attention"]) == (7, 5)
+
+
 @given(st.lists(st.tuples(st.sampled_from(["aten::mm", "attention", "survey", "x"]), *[st.integers(0, 40)] * 2)))
 def test_parts_add_up_to_the_busy_time(raw):
     spans = [Span(name, start, start + length) for name, start, length in raw]
-    assert sum(apportion(spans).values()) == len({tick for span in spans for tick in range(span.start, span.end)})
+    busy = len({tick for span in spans for tick in range(span.start, span.end)})
+    assert sum(apportion(spans).values()) == sum(apportion(one_at_a_time(spans)).values()) == busy

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -44,8 +44,9 @@ class Span(NamedTuple):
 def method(plan: Plan) -> str:
     return (
         f"torch.profiler over {plan.settings.profiled_steps} steps of dynamics: kernels on a GPU, operations on a "
-        "CPU. Time in which kernels overlap goes to the first part listed, and time in which none runs is overhead. "
-        "Only tripet labels its graph building. The bound is the gain if matrix products took no time at all."
+        "CPU. Where kernels overlap, the time goes to the one that started first. Where operations nest, it goes to "
+        "the first part listed. Time in which nothing runs is overhead. Only tripet labels its graph building. "
+        "The bound is the gain if matrix products took no time at all."
     )
 
 
@@ -62,6 +63,8 @@ def measure(evaluator: Evaluator, plan: Plan, progress: Progress) -> Data:
     on_gpu = bool(kernels) or str(evaluator.describe()["device"]).startswith("cuda")
     work = kernels if on_gpu else [event for event in events if _OPERATION.fullmatch(event.name)]
     spans = [Span(event.name, event.time_range.start, event.time_range.end) for event in work]
+    if on_gpu:
+        spans = list(one_at_a_time(spans))  # A kernel that starts early only waits for the one before it.
     # Profiling slows the host but hardly the kernels; a CPU's operations are slowed along with the step.
     return {
         "on_gpu": on_gpu,
@@ -70,26 +73,28 @@ def measure(evaluator: Evaluator, plan: Plan, progress: Progress) -> Data:
     }
 
 
+def one_at_a_time(spans: Iterable[Span]) -> Iterator[Span]:
+    """What is left of each, once those that started before it have ended."""
+    reached = -math.inf
+    for name, start, end in sorted(spans, key=lambda span: span.start):
+        if end > reached:
+            yield Span(name, max(start, reached), end)
+            reached = end
+
+
 def apportion(spans: Iterable[Span]) -> dict[str, float]:
     """The time in each part, counting no instant twice."""
-    parts = [(_part(span.name), span) for span in sorted(spans, key=lambda span: span.start)]
+    parts = [(_part(span.name), span) for span in spans]
     times: dict[str, float] = {}
     for part in _PARTS:
-        covered = _covered(span for its_part, span in parts if its_part in (*times, part))
+        so_far = one_at_a_time(span for its_part, span in parts if its_part in (*times, part))
+        covered = sum(end - start for _, start, end in so_far)
         times[part] = max(0.0, covered - sum(times.values()))
     return times
 
 
 def _part(name: str) -> str:
     return next((part for part, pattern in _PATTERNS.items() if re.search(pattern, name, re.IGNORECASE)), _PARTS[-1])
-
-
-def _covered(ordered: Iterable[Span]) -> float:
-    total, reached = 0.0, -math.inf
-    for _, start, end in ordered:
-        total += max(0.0, end - max(start, reached))
-        reached = max(reached, end)
-    return total
 
 
 def judge(evidence: Evidence) -> Outcome:
