@@ -188,6 +188,9 @@ def projection() -> str:
 def phrases() -> dict[str, str]:
     sent = rows("exchange")[0]["bytes_by_rank"]
     return {
+        **{f"start-{row['kernel_cache']}": f"{row['load_s'] + row['first_call_s']:.2g} s" for row in rows("start-up")},
+        "screen-calls": f"{row_of('jobs', 'screen')['calls']:.1f}",
+        "screen-upet": f"{round(row_of('jobs', 'screen', 'upet')['seconds'], -2):,.0f} s",
         "most-atoms": f"{max(row['atoms'] for row in rows('large')):,}",
         "cpu-gain": f"{gain(row_of('cpu', 'S-192'), rows('cpu')):.1f}",
         "bytes-sent": f"{min(sent) / 1e6:.0f} to {max(sent) / 1e6:.0f} MB",
