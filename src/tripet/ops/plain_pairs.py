@@ -32,10 +32,11 @@ class PlainPairs:
 
     def finish(self, readings: Readings, divisors: Tensor) -> None:
         checked = self.checked
-        tensors = readings.rows, divisors, checked.flags, checked.volumes, checked.structures.long()
-        everything, by, flags, volumes, structures = map(quickest, tensors)
-        library = library_of(everything)
-        rows, table = everything[: len(by)], everything[readings.structures :][: len(structures)]
+        by, flags, volumes, structures = map(
+            quickest, (divisors, checked.flags, checked.volumes, checked.structures.long())
+        )
+        rows, table = quickest(readings.by_structure)[: len(by)], quickest(readings.table)[: len(structures)]
+        library = library_of(table)
         table[:, STRESS] /= gather(library.where(by > 0, by, np.inf), structures)[:, None]
         sums = sum_into(len(flags), structures, table)
         rows[:, ENERGY], rows[:, STRESS], rows[:, VOLUME] = sums[:, ENERGY], sums[:, STRESS], volumes

@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 
 from tripet.ops.affine import Affine, padded_count
 from tripet.ops.edges import Edges
+from tripet.ops.indexing import sum_into
 from tripet.ops.plain import PlainLinear, fill_pooled
 from tripet.ops.taped_attention import TokenLayout
 from tripet.ops.weights import LAYER_NORM_EPSILON, AffineNorm, Key, Norm, Projection, Table
@@ -126,7 +127,7 @@ class TapedOps:
     def read_out(self, nodes: TapedRows, node_weights: Projection, edges: TapedRows, edge_weights: Projection) -> None:
         weights = np.exp(self._edges.log_weights)
         per_edge = _projected(edges, edge_weights) * weights
-        self._energies += _projected(nodes, node_weights) + np.bincount(self._edges.centres, per_edge, nodes.live)
+        self._energies += _projected(nodes, node_weights) + sum_into(nodes.live, self._edges.centres, per_edge)
         if nodes.terms is not None and edges.terms is not None:
             nodes.terms.append(node_weights.weight.expand_as(nodes.values))
             edges.terms.append(_from_host(weights[:, None], np.float32) * edge_weights.weight)

@@ -9,7 +9,7 @@ from torch import Tensor
 from tripet.ops.affine import padded_count
 
 _LENGTH_STEP = 4
-"""Products and softmax take longer over 25 tokens than over 28, which fill their vector registers."""
+"""Products and softmax are quicker over a multiple of this many tokens."""
 
 _GROUP_COST = 4000
 """What one more group's calls take, in logits of one head."""
