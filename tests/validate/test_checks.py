@@ -353,6 +353,14 @@ def test_overlapping_operations_are_counted_once():
     assert apportion(spans) == {"matrix products": 6, "attention": 3, "graph building": 2, "other kernels": 2}
 
 
+def test_the_kernels_that_list_edges_count_as_graph_building():
+    pytest.importorskip("triton")
+    from tripet.kernels.geometry.edges import count_edges, fill_edges, pair_edges
+
+    for kernel in (count_edges, fill_edges, pair_edges):
+        assert apportion([Span(kernel.fn.__name__, 0, 1)])["graph building"] == 1
+
+
 def test_a_product_that_starts_early_does_not_take_the_time_of_attention():
     kernels = [Span("hopper_product", 0, 4), Span("hopper_product", 5, 12), Span("attention", 4, 9)]
     times = apportion(one_at_a_time(kernels))

@@ -26,7 +26,7 @@ _PATTERNS = {
     "attention": r"attention|softmax|fmha|flash|^aten::bmm$",
     PRODUCTS: r"^(hopper_|portable_|strided_|tripet::)product|gemm|gemv|nvjet|cutlass"
     r"|^aten::((add)?m[mv]|mkldnn_linear\w*)$|^(mkldnn|onednn|mkl)::\w*linear(_pointwise)?$",
-    _GRAPH: r"^(tripet\.graph|survey|search_(every_atom|bins)|fill_bins|find_(radii|reverse)|(count|fill|sum)_edges"
+    _GRAPH: r"^(tripet\.graph|survey|search_(every_atom|bins)|fill_bins|find_radii|(count|fill|pair|sum)_edges"
     r"|sum_near_pairs|finish_structures)",
 }
 _OPERATION = re.compile(r"\w+::\w+|tripet\..+")
