@@ -49,15 +49,18 @@ def _describe(model: str) -> None:
 
     path = hub.locate(model)
     checkpoint = read_checkpoint(path)
+    energies = [name for name in checkpoint.targets if name.partition("/")[0] == "energy"]
     facts = {
         "file": path,
         "fingerprint": checkpoint.fingerprint,
         "elements": " ".join(chemical_symbols[number] for number in checkpoint.elements),
         "targets": ", ".join(checkpoint.targets),
         "uncertainty": ", ".join(name for name in checkpoint.targets if Llpr(checkpoint, name).exists) or "none",
+        # An energy has one scale for all elements. Fine-tuning needs it to start from this model's forces.
+        **{f"scale of {name}": checkpoint.targets[name].scales[0].item() for name in energies},
     }
     for name, value in (facts | vars(checkpoint.hypers)).items():
-        print(f"{name:28}{value}")
+        print(f"{name:27} {value}")
 
 
 def _download(model: str, folder: Path | None) -> Path:
