@@ -90,9 +90,11 @@ def test_a_long_range_model_is_refused(tmp_path):
         read_checkpoint(with_pickle(tmp_path, enable))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_other_kinds_of_file_are_named(tmp_path):
-    torch.jit.script(torch.nn.Linear(1, 1)).save(tmp_path / "exported.pt")
+    # The newest torch cannot write TorchScript. These members mark it, and tests/test_recipes.py tries a real export.
+    with zipfile.ZipFile(tmp_path / "exported.pt", "w") as exported:
+        for member in ("data.pkl", "constants.pkl", "code/__torch__.py"):
+            exported.writestr(f"exported/{member}", b"")
     (tmp_path / "cut.ckpt").write_bytes(SOURCE.read_bytes()[:100_000])
     (tmp_path / "empty.ckpt").touch()
     for name, message in [
