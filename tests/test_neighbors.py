@@ -20,7 +20,7 @@ from tripet.ops.plain_backend import PlainBackend
 from tripet.structures.checks import Checker
 from tripet.structures.packing import Structure, pack
 from tripet.structures.readings import FLAGS, Readings
-from tripet.structures.search import find_candidates
+from tripet.structures.search import find_candidates, refuse_coincident_atoms
 from tripet.structures.system import Flag
 
 HYPERS = replace(SHAPES["xs"], num_neighbors_adaptive=None)
@@ -126,6 +126,26 @@ def test_a_large_structure_is_binned(pbc):
     large = Atoms(np.ones(6000, int), scaled_positions=random.random((6000, 3)) * 1.2, cell=cell, pbc=pbc)
     frames = [bulk("Cu"), large, bulk("Si")]
     assert_same_pairs(OnDevice(5.0, frames)(frames)[1], OnHost(5.0, frames)(frames)[1])
+
+
+@settings(max_examples=40)
+@given(seeds)
+def test_long_thin_and_wide_flat_extents(seed):
+    """Each axis is open or periodic, and from 3 Å to a millimetre long. Some of these crash or stall vesin."""
+    random = np.random.default_rng(seed)
+    sides = random.choice([3.0, 20.0, 2e3, 1e5, 1e7], 3) * random.uniform(1, 2, 3)
+    cell = (np.eye(3) + np.tril(random.uniform(-0.3, 0.3, (3, 3)), -1)) * sides[:, None]
+    clusters = np.vstack([np.zeros(3), random.random((2, 3))]) @ cell
+    positions = clusters.repeat(3, axis=0) + random.uniform(-2, 2, (9, 3))
+    atoms = Atoms("H9", positions, cell=cell, pbc=random.random(3) < 0.5)
+    flags, found = OnHost(4.0, [atoms])([atoms])
+    assert flags == [0]
+    assert_same_pairs(found, brute_force([atoms], 4.0))
+    lattice = cell * atoms.pbc[:, None]
+    refuse_coincident_atoms(positions, lattice)
+    positions[7] = positions[1] + lattice.sum(axis=0)
+    with pytest.raises(StructureError, match="atoms 1 and 7"):
+        refuse_coincident_atoms(positions, lattice)
 
 
 @every_search

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tripet.properties.images import batch_images
     from tripet.runs.api import md, relax
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Potential", "Result", "batch_images", "hessian", "load", "matmul", "md", "relax"]
 
 # Imported on first use, so that `tripet --help` does not wait for torch.

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from ase.geometry import minkowski_reduce
-from vesin import NeighborList
 
 from tripet import host_memory
 from tripet.errors import OutOfMemoryError, StructureError
+from tripet.structures.pairs import half_pairs
 
 MAX_NEIGHBORS = 8192
 """Atoms within the search radius of one atom. Diamond has 740 within 10 Å."""
@@ -76,8 +76,9 @@ def refuse_too_many_pairs(pairs: int, radius: float) -> None:
 
 def refuse_coincident_atoms(positions: np.ndarray, lattice: np.ndarray, structure: int | None = None) -> None:
     cell, _ = _reduced_cell(lattice)
-    search = NeighborList(cutoff=2 * COINCIDENT_DISTANCE, full_list=False)
-    pairs = search.compute(positions, cell, lattice.any(axis=1), "P")[0]
+    periodic = lattice.any(axis=1)
+    wraps = np.floor(positions @ np.linalg.inv(cell)) * periodic
+    pairs, _ = half_pairs(positions - wraps @ cell, cell, periodic, 2 * COINCIDENT_DISTANCE)
     if len(pairs):
         first, second = min(map(sorted, pairs.tolist()))
         raise StructureError(f"atoms {first} and {second} are at the same point", structure)
@@ -117,8 +118,7 @@ def _sorted_pairs(
     ) > 2**28 and need > host_memory.available_bytes():
         raise OutOfMemoryError(f"out of memory on the host: {len(positions):,} atoms need {need / 2**30:.3g} GiB")
     wraps = np.floor(fractions).astype(np.int64) * periodic
-    search = NeighborList(cutoff=radius, full_list=False)
-    pairs, shifts = search.compute(positions - wraps @ cell, cell, periodic, "PS", copy=False)
+    pairs, shifts = half_pairs(positions - wraps @ cell, cell, periodic, radius)
     forward, backward = ((pairs >= own.start) & (pairs < own.stop)).T
     centres, others = np.concatenate([pairs[forward], pairs[backward, ::-1]], dtype=np.int64, casting="unsafe").T
     shifts = np.concatenate([shifts[forward], -shifts[backward]]) @ to_original
