@@ -4,6 +4,7 @@ import ase.io
 import gemmi
 import numpy as np
 import pytest
+import spglib
 from ase.build import molecule
 from ase.spacegroup import crystal
 from structure_files import DATA, D, assert_close, assert_refused, changed, program_file, read, saved
@@ -38,6 +39,13 @@ def with_column(name, *values):
         (cif(), "ClNa"),
         (cif(operations(*(op.triplet() for op in gemmi.SpaceGroup(225).operations()))), "Cl4Na4"),
         (cif(operations("x, y, z", "1/4-X, -Y, +Z")), "Cl2Na2"),
+        (cif(operations("x,y,z", "x,y,z", "1/4-x,-y,z", "-3/4-x,1-y,z")), "Cl2Na2"),
+        (cif(operations("x,y,z", "+X, +Y, +Z")), "ClNa"),
+        (cif(operations("x,y,z", "x+0.3333,y,z", "x+0.6667,y,z")), "Cl3Na3"),
+        (cif(FCC) + cif(sites="? ? ? ?"), "Cl4Na4"),
+        (cif(sites=". . . .", cell="? ? ? ? ? ?") + cif(FCC), "Cl4Na4"),
+        (cif(FCC, f"? ? ? ?\n{SALT}"), "Cl4Na4"),
+        (cif(f"{FCC}\nloop_\n_symmetry_equiv_pos_as_xyz\n?"), "Cl4Na4"),
         (cif("_space_group_IT_number 225"), "Cl4Na4"),
         (cif("_space_group_name_H-M_alt 'F 4/m -3 2/m'"), "Cl4Na4"),
         (cif("_symmetry_space_group_name_H-M Fm3m"), "Cl4Na4"),
@@ -99,6 +107,27 @@ def test_a_general_site_has_the_images_that_ase_finds(number):
     atoms = read("a.cif", cif(f"_space_group_name_H-M_alt '{group.xhm()}'", "C .031 .117 .283", cell=cell))
     expected = crystal("C", [(0.031, 0.117, 0.283)], spacegroup=number, cellpar=[*map(float, cell.split())])
     assert_close(*(sorted(one.get_scaled_positions().round(6).tolist()) for one in (atoms, expected)))
+
+
+@pytest.mark.parametrize(
+    ("group", "sites", "cell", "count"),
+    [
+        ("P 63/m m c", "Co .333 .667 .25", "2.507 2.507 4.069 90 90 120", 2),
+        ("P 63/m m c", "Co .33 .67 .25", "2.507 2.5071 4.069 90 90.01 119.99", 2),
+        ("P 63/m m c", "Mg .3333 .6667 .0629\nZn .8305 .6609 .25", "5.22 5.22 8.57 90 90 120", 10),
+        ("P 31 2 1", "Se .225 0 .333", "4.37 4.37 4.96 90 90 120", 3),
+        ("R -3 c", "Al .333 .667 .019\nO .306 0 .25", "4.76 4.76 12.99 90 90 120", 30),
+        ("F d -3 m :2", "Si .12 .13 .125", "5.43 5.43 5.431 90 90 90", 8),
+    ],
+)
+def test_rounded_numbers_give_the_stated_symmetry_exactly(group, sites, cell, count):
+    stated = gemmi.SpaceGroup(group)
+    for symmetry in (f"_space_group_name_H-M_alt '{group}'", operations(*(op.triplet() for op in stated.operations()))):
+        atoms = read("a.cif", cif(symmetry, sites, cell=cell))
+        found = spglib.get_symmetry_dataset((atoms.cell.array, atoms.get_scaled_positions(), atoms.numbers), 1e-9)
+        assert (len(atoms), found.number) == (count, stated.number)
+        assert_close(atoms.cell.cellpar(), [*map(float, cell.split())], 2e-4)
+        assert abs(atoms.get_scaled_positions()[0] - np.array(sites.split()[1:4], dtype=float)).max() < 0.006
 
 
 def test_deuterium_in_a_cif():

@@ -32,6 +32,7 @@ from tripet.files.reading import read_entries, read_structure, read_structures
 
 HEAVY_WATER = [15.999, 2.014, 2.014]
 POSCAR = "ice\n1.0\n5 0 0\n0 6 0\n0 0 7\nO H\n1 2\nDirect\n0 0 0\n0.2 0 0\n0 0.2 0\n"
+VASP_4 = "ice\n1.0\n5 0 0\n0 6 0\n0 0 7\n1 2\nDirect\n0 0 0 O\n0.2 0 0 H\n0 0.2 0 H\n"
 VELOCITIES = "0.001 0 0\n0 0.002 0\n0 0 0.003\n"
 LABELLED = (DATA / "inputs" / "labels_d2o.data").read_text()
 UNLABELLED = changed(LABELLED, "Atom Type Labels\n\n1 O\n2 H\n", "")
@@ -43,6 +44,8 @@ CELL = (
     "%BLOCK SPECIES_MASS\nH:D 2.014\n%ENDBLOCK SPECIES_MASS\nkpoints_mp_grid 2 2 2\n"
 )
 AIMS = "# water\natom 0 0 0 O\n  velocity 1 0 0\n  constrain_relaxation X\natom 1 0 0 D\n  velocity 0 2 0\n"
+LATTICE = "lattice_vector 5 0 0\nlattice_vector 1 6 0\nlattice_vector 0 0 7\n"
+ATOMS, BOX = Need.MOVING_ATOMS, Need.CHANGING_CELL
 
 
 def block(name, rows):
@@ -65,6 +68,30 @@ def test_a_poscar_as_typed(old, new):
     atoms = read("POSCAR", changed(POSCAR, old, new))
     assert str(atoms.symbols) == "OH2"
     assert_close(atoms.positions, [[0, 0, 0], [1, 0, 0], [0, 1.2, 0]])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        VASP_4,
+        VASP_4.replace(" O\n", " O2-\n").replace(" H\n", " H+\n"),
+        VASP_4.replace(" O\n", " ! O1\n").replace(" H\n", " # H2\n"),
+        VASP_4.replace("Direct", "Selective\nDirect").replace(" O\n", " T T T O\n").replace(" H\n", " T T T H\n"),
+    ],
+)
+def test_a_poscar_may_name_its_elements_after_its_positions(text):
+    assert str(read("POSCAR", text).symbols) == "OH2"
+
+
+@pytest.mark.parametrize(("name", "heading"), [("CONTCAR", "Direct"), ("XDATCAR", "Direct configuration=     1")])
+@pytest.mark.parametrize("types", [20, 21, 40, 45])
+def test_vasp_wraps_its_symbols_and_counts_after_20_types(name, heading, types):
+    labels, counts = np.resize(["Fe", "Ni", "Cr"], types), np.resize([1, 2], types)
+    wrapped = [" ".join(map(str, row[at : at + 20])) for row in (labels, counts) for at in range(0, types, 20)]
+    rows = [f"{index / 100} 0 0" for index in range(counts.sum())]
+    atoms = read(name, "\n".join(["alloy\n1\n200 0 0\n0 5 0\n0 0 5", *wrapped, heading, *rows]))
+    assert atoms.get_chemical_symbols() == labels.repeat(counts).tolist()
+    assert_close(atoms.positions[:, 0], 2 * np.arange(counts.sum()))
 
 
 def test_a_volume_keeps_a_left_handed_cell():
@@ -138,6 +165,27 @@ def test_xdatcar():
     assert [str(atoms.symbols) for atoms in read_structures(saved("XDATCAR", XDATCAR))] == ["Co", "Co"]
 
 
+@pytest.mark.parametrize("heading", ["Direct configuration=  1", " ", "", " Konfig=  1", "Direct"])
+@pytest.mark.parametrize("title", ["run", "", "2 2 2"])
+@pytest.mark.parametrize("sides", [(5, 5, 5), (5, 6, 7)])
+def test_the_frames_of_an_xdatcar(heading, title, sides):
+    text = ""
+    for index, side in enumerate(sides):
+        if not index or side != sides[0]:
+            text += f"{title}\n2\n{side / 2} 0 0\n0 4 0\n0 0 4\nSi_GW/1a2b C\n1 1\n"
+        text += f"{heading}\n 0 0 0\n 0.{index + 1}0-0.25 0.50\n"
+    frames = list(read_structures(saved("run.xdatcar", text + "\n")))
+    assert [str(atoms.symbols) for atoms in frames] == ["SiC"] * 3
+    assert_close(
+        [atoms.positions[1] for atoms in frames], [[side * (i + 1) / 10, -2, 4] for i, side in enumerate(sides)]
+    )
+
+
+def test_an_xdatcar_that_was_cut_short_keeps_its_whole_frames():
+    whole, torn = read_entries(saved("XDATCAR", XDATCAR.removesuffix(" 0\n")))
+    assert (len(whole), str(torn)) == (1, "it has 1 atoms, but lists 0 positions")
+
+
 @pytest.mark.parametrize("name", ["lammps.data", "lammps.dump"])
 def test_what_lammps_wrote_in_real_units(name):
     for atoms in read_structures(saved("any.name", program_file(name)), EVERYTHING):
@@ -162,6 +210,12 @@ def test_a_dump_has_forces_in_its_units_and_no_energy():
 def test_a_dump_that_was_cut_short_keeps_its_whole_frames():
     whole, torn = read_entries(saved("a.dump", DUMP.rstrip().rpartition("\n")[0]))
     assert (len(whole), str(torn)) == (3, "it announces 3 atoms, but lists 2")
+
+
+def test_several_types_of_a_dump_may_be_carbon_unless_they_cannot_be():
+    text = program_file("lammps_no_elements.dump").replace(" 1.76 ", " 2.3 ").replace(" 0.24 ", " -0.3 ")
+    assert str(read("a.dump", text).symbols) == "C3"
+    assert_refused("a.dump", text.replace("element", "element q").replace(" C ", " C -1.2 "), "dump_modify element")
 
 
 def test_masses_outrank_the_carbon_that_lammps_writes_by_default():
@@ -206,6 +260,66 @@ def test_deuterium_as_a_species_of_pw():
     assert_close(read("pw.in", PW_IN.replace("H1 2.014", "H1 0").replace("H1", "D")).get_masses(), [15.999, D, D])
 
 
+def pw_input(lattice, positions="crystal\nSi 0.1 0.2 0.3", cell=""):
+    return (
+        f"&control outdir=\"./a=b/\", title='x ! y' /\n&system {lattice}\n nat=1, ntyp=1\n/\n"
+        f"ATOMIC_SPECIES\nSi 28.086 Si.UPF\n{cell}ATOMIC_POSITIONS {positions}\nK_POINTS gamma\n"
+    )
+
+
+# The vectors in pw.x's manual, for a, b, c = 4, 6, 10 and cosines of 0.6 (ab) and 0.8 (ac).
+BRAVAIS = {
+    1: [[4, 0, 0], [0, 4, 0], [0, 0, 4]],
+    2: [[-2, 0, 2], [0, 2, 2], [-2, 2, 0]],
+    3: [[2, 2, 2], [-2, 2, 2], [-2, -2, 2]],
+    -3: [[-2, 2, 2], [2, -2, 2], [2, 2, -2]],
+    4: [[4, 0, 0], [-2, 3.4641, 0], [0, 0, 10]],
+    5: [[1.78885, -1.0328, 3.42540], [0, 2.06559, 3.42540], [-1.78885, -1.0328, 3.42540]],
+    -5: [[0.29111, 2.82093, 2.82093], [2.82093, 0.29111, 2.82093], [2.82093, 2.82093, 0.29111]],
+    6: [[4, 0, 0], [0, 4, 0], [0, 0, 10]],
+    7: [[2, -2, 5], [2, 2, 5], [-2, -2, 5]],
+    8: [[4, 0, 0], [0, 6, 0], [0, 0, 10]],
+    9: [[2, 3, 0], [-2, 3, 0], [0, 0, 10]],
+    -9: [[2, -3, 0], [2, 3, 0], [0, 0, 10]],
+    91: [[4, 0, 0], [0, 3, -5], [0, 3, 5]],
+    10: [[2, 0, 5], [2, 3, 0], [0, 3, 5]],
+    11: [[2, 3, 5], [-2, 3, 5], [-2, -3, 5]],
+    12: [[4, 0, 0], [3.6, 4.8, 0], [0, 0, 10]],
+    -12: [[4, 0, 0], [0, 6, 0], [8, 0, 6]],
+    13: [[2, 0, -5], [3.6, 4.8, 0], [2, 0, 5]],
+    -13: [[2, 3, 0], [-2, 3, 0], [8, 0, 6]],
+    14: [[4, 0, 0], [3.6, 4.8, 0], [8, 0, 6]],
+}
+
+
+@pytest.mark.parametrize("ibrav", BRAVAIS)
+def test_the_bravais_lattices_of_pw(ibrav):
+    cosines = "0.48, 0.8, 0.6" if ibrav == 14 else "0.6, 0.8"
+    for sizes in ("A=4, B=6, C=1d1, cosAB=.6, cosAC=.8, cosBC=.48", f"celldm = {4 / units.Bohr}, 1.5, 2.5, {cosines}"):
+        atoms = read("pw.in", pw_input(f"ibrav={ibrav}, {sizes}"))
+        assert_close(atoms.cell, BRAVAIS[ibrav])
+        assert_close(atoms.get_scaled_positions(), [[0.1, 0.2, 0.3]])
+
+
+@pytest.mark.parametrize(
+    ("lattice", "positions", "cell"),
+    [
+        ("ibrav = 1 celldm( 1 ) = 7.558904D0", "{alat}\nSi 0.25d0 1/2 7.5D-1", ""),
+        ("IBRAV=1,a=4,", "\nSi .25 .5 .75", ""),
+        ("ibrav=0", "alat\nSi .25 .5 .75 ! it's one", "CELL_PARAMETERS angstrom\n4 0 0\n0 4 0\n0 0 4\n"),
+        (
+            "ibrav=0, celldm(1)=0",
+            "(alat)\nSi .25 .5 .75",
+            "CELL_PARAMETERS\n7.558904 0 0\n0 7.558904 0\n0 0 7.558904\n",
+        ),
+        ("ibrav=0, A=2", "alat\nSi .5 1 1.5", "CELL_PARAMETERS alat\n2 0 0\n0 2 0\n0 0 2\n"),
+    ],
+)
+def test_an_input_of_pw_as_typed(lattice, positions, cell):
+    atoms = read("pw.in", pw_input(lattice, positions, cell))
+    assert_close([*atoms.cell, *atoms.positions], [*4 * np.eye(3), [1, 2, 3]])
+
+
 def test_cp2k():
     atoms = read("a.restart", RESTART)
     assert (str(atoms.symbols), charge_and_spin(atoms), atoms.pbc.all()) == ("OH2", (1, 2), True)
@@ -219,6 +333,37 @@ def test_fhi_aims():
     atoms = read("geometry.in", AIMS)
     assert (str(atoms.symbols), atoms.pbc.any(), atoms.get_number_of_degrees_of_freedom()) == ("OH", False, 5)
     assert_close([atoms.get_masses()[1], speeds(atoms)[1, 1]], [D, 0.002])
+
+
+def test_fhi_aims_may_mix_coordinates_and_leave_velocities_out():
+    atoms = read("geometry.in", f"{AIMS}atom_frac 0.5 5d-1 0.5 H\n{LATTICE}constrain_relaxation z\n", ~BOX)
+    assert_close(atoms.positions, [[0, 0, 0], [1, 0, 0], [3, 3, 3.5]])
+    assert_close(speeds(atoms), np.diag([0.001, 0.002, 0]))
+    # What follows a lattice vector holds no atom.
+    assert atoms.get_number_of_degrees_of_freedom() == 8
+
+
+def test_castep_species_by_atomic_number():
+    atoms = read("a.cell", CELL.replace("H:D", "1:D").replace("o 0 0 0", "8 0 0 0d0"))
+    assert str(atoms.symbols) == "H2O"
+    assert_close(atoms.get_masses(), HEAVY_WATER[::-1])
+
+
+@pytest.mark.parametrize(
+    ("ending", "free"),
+    [
+        ("FIX_ALL_IONS : true", np.zeros((3, 3))),
+        ("fix_all_ions=T", np.zeros((3, 3))),
+        ("FIX_ALL_IONS : false\nFIX_ALL_CELL false\n" + block("CELL_CONSTRAINTS", "1 2 3\n4 5 6\n"), np.ones((3, 3))),
+        (block("IONIC_CONSTRAINTS", "1 H 1 1 0 0\n2 8 1 0 1 0\n3 o 1 0 0 1\n"), [[1, 1, 1], [0, 1, 1], [1, 0, 0]]),
+        (block("IONIC_CONSTRAINTS", "1 H:D 1 1 0 0\n2 H:D 1 0 1 0\n3 H:D 1 0 0 1\n"), [[0] * 3, [1] * 3, [1] * 3]),
+    ],
+)
+def test_the_ions_that_castep_holds(ending, free):
+    atoms, forces = read("a.cell", changed(CELL, "H:D 0 1 0", "H 0 1 0") + ending), np.ones((3, 3))
+    for constraint in atoms.constraints:
+        constraint.adjust_forces(atoms, forces)
+    assert_close(forces, free)
 
 
 @pytest.mark.parametrize(("unit", "length"), [("ang", 1), ("Angstrom", 1), ("a0", units.Bohr), ("BOHR", units.Bohr)])
@@ -292,6 +437,19 @@ def test_a_database_keeps_the_keys_of_its_rows(name):
         ("a.cell", changed(CELL, "o 0 0 0", "o 0 0 0 spin=2"), Need.CHARGE_AND_SPIN, "add up to 2"),
         ("a.cell", CELL + block("ionic_velocities", f"m/s\n{VELOCITIES}"), Need.VELOCITIES, "in ang/ps"),
         ("a.mol", sdf("[CH2]"), Need.CHARGE_AND_SPIN, "radicals"),
+        ("a.cell", CELL + block("IONIC_CONSTRAINTS", "1 H:D 1 1 0 0\n1 H:D 2 -1 0 0\n"), ATOMS, "tie several atoms"),
+        ("a.cell", CELL + block("IONIC_CONSTRAINTS", "fix: O 1\n"), ATOMS, "IONIC_CONSTRAINTS"),
+        ("a.cell", CELL + block("NONLINEAR_CONSTRAINTS", "distance O 1 0 0 0 H 1 0 0 0\n"), ATOMS, "NONLINEAR"),
+        ("a.cell", CELL + block("CELL_CONSTRAINTS", "1 2 0\n4 5 6\n"), BOX, "CELL_CONSTRAINTS"),
+        ("a.cell", CELL + block("cell_constraints", "1 1 3\n4 5 6\n"), BOX, "CELL_CONSTRAINTS"),
+        ("a.cell", f"{CELL}fix_all_cell = T\n", BOX, "FIX_ALL_CELL"),
+        ("a.cell", f"{CELL}FIX_VOL true\n", BOX, "FIX_VOL"),
+        ("a.restart", changed(RESTART, "&PRINT", "&FIXED_ATOMS"), ATOMS, "FIXED_ATOMS"),
+        ("a.restart", f"{RESTART}&CELL_OPT\n CONSTRAINT Z\n&END CELL_OPT\n", BOX, "CONSTRAINT in &CELL_OPT"),
+        ("a.restart", f"{RESTART}&CELL_OPT\n KEEP_ANGLES  T\n&END CELL_OPT\n", BOX, "KEEP_ANGLES"),
+        ("pw.in", f"{PW_IN}constraints\n1\n'distance' 1 2\n", ATOMS, "CONSTRAINTS"),
+        ("pw.in", changed(PW_IN, " &ions", " &cell cell_dofree='2Dxy' /\n &ions"), BOX, "cell_dofree"),
+        ("geometry.in", f"{LATTICE}constrain_relaxation .true.\n{AIMS}", BOX, "after a lattice_vector"),
     ],
     ids=lambda value: str(value)[:12],
 )
@@ -320,17 +478,23 @@ def test_what_stops_only_some_jobs(name, text, need, cause):
         ("a.dump", program_file("lammps_no_elements.dump"), "dump_modify element"),
         ("a.dump", changed(DUMP, " pp pp ff", ""), "which axes are periodic"),
         ("pw.in", changed(PW_IN, "nat = 3", "nat = 2"), "lists more atoms"),
-        ("pw.in", changed(PW_IN, "ibrav = 0", "ibrav = 2"), "ibrav = 0"),
+        ("pw.in", changed(PW_IN, "ibrav = 0", "ibrav = 2"), "no CELL_PARAMETERS"),
+        ("pw.in", pw_input("ibrav=4, A=3"), "lacks some of its celldm"),
+        ("pw.in", pw_input("ibrav=15, A=3"), "ibrav = 15 is unknown"),
+        ("pw.in", pw_input("ibrav=1, A=3, celldm(1)=6"), "both celldm"),
+        ("POSCAR", changed(VASP_4, "0.2 0 0 H", "0.2 0 0 O"), "do not follow its counts"),
+        ("POSCAR", VASP_4.replace(" O\n", " T T T\n").replace(" H\n", " F F F\n"), "does not name its elements"),
+        ("XDATCAR", changed(XDATCAR, "CO\n1", "CO\n2"), "counts add up to 2"),
         ("pw.in", changed(PW_IN, "O.pz", "N.pz"), "pseudopotential for N"),
         ("a.restart", RESTART[: RESTART.index("&END COORD")], "not a restart file"),
         ("a.restart", changed(RESTART, "SCALED T", "UNIT bohr"), "not in Å"),
-        ("a.restart", changed(RESTART, "&PRINT", "&FIXED_ATOMS"), "constraints"),
         ("geometry.in", "atom_frac 0 0 0 H\n", "lattice_vector"),
         ("lammps.in", "units metal\n", "FHI-aims or pw.x"),
         ("a.cell", changed(CELL, "%ENDBLOCK SPECIES_MASS", ""), "no %ENDBLOCK"),
         ("a.cell", changed(CELL, "ang", "furlong"), "invalid unit"),
         ("a.cell", changed(CELL, "o 0 0 0", "O 0 0 0 MIXTURE:( 1 0.5)"), "partial occupancy"),
-        ("a.cell", CELL + block("IONIC_CONSTRAINTS", "1 H 1 1 0 0\n1 H 2 -1 0 0\n"), "tie several atoms"),
+        ("a.cell", CELL + block("IONIC_CONSTRAINTS", "1 O 2 1 0 0\n"), "O 2, which is not among"),
+        ("a.cell", CELL + block("IONIC_CONSTRAINTS", "1 O 1 1 0 0\n2 O 1 2 0 0\n"), "not independent"),
         ("a.gro", changed(GRO, "HW2", " MW"), "MW in the residue SOL"),
         ("a.gro", changed(GRO, "2CL ", "2LIG"), "CL in the residue LIG"),
         ("a.gro", changed(GRO, "   0.100", "   0.1000"), "three decimals"),

@@ -39,7 +39,7 @@ _READERS = {
     "sdf": "sdf.read_molecules",
     "traj": "ase_files.read_trajectory",
     "vasp": "poscar.read_poscar",
-    "vasp-out": "vasp_runs.read_outcar",
+    "vasp-out": "outcar.read_outcar",
     "vasp-xdatcar": "vasp_runs.read_xdatcar",
     "vasp-xml": "vasp_runs.read_vasprun",
 }
@@ -53,11 +53,17 @@ _SUFFIXES = {
 }
 _CONTENTS = {
     r"\A\s*ITEM: (TIMESTEP|UNITS|TIME)": "lammps-dump-text",
+    r"(?s)\A\s*vasp\.\d.*^ POTCAR:": "vasp-out",
     r"^\s*Program PWSCF": "espresso-out",
     r"(?i)^\s*&system\b": "espresso-in",
     r"\d\s+(xlo\s+xhi|avec)\b": "lammps-data",
 }
-_NAMES = {r"^(poscar|contcar)": "vasp", r"\.(data|lmp)$|^data(\.|$)": "lammps-data"}
+_NAMES = {
+    r"^(poscar|contcar)": "vasp",
+    "outcar": "vasp-out",
+    "xdatcar": "vasp-xdatcar",
+    r"\.(data|lmp)$|^data(\.|$)": "lammps-data",
+}
 _FOLDER_NAMES = (r"^(poscar|contcar)", r"\.(data|lmp|cell)$")
 
 

@@ -14,7 +14,7 @@ from tripet.errors import InputError
 from tripet.files.elements import NUMBERS, set_symbols, symbols_of_labels, symbols_of_names
 from tripet.files.formats import Record
 from tripet.files.formats.pdb import split_models
-from tripet.files.formats.symmetry import expand, fits, settings_named, triplets
+from tripet.files.formats.symmetry import distinct, expand, fits, settings_named, triplets
 from tripet.files.formats.text import read_text
 
 _IN_P1 = "list the symmetry operations, or save the structure in P 1"
@@ -26,14 +26,17 @@ def read_blocks(name: str) -> Iterator[Record]:
     if re.search(r"(?im)^\s*_atom_site\.fract_x", text):
         # The newer dictionary's tags, such as _cell.length_a.
         text = re.sub(r"(?m)^(\s*_\w+)\.", r"\1_", text)
+    # Files that were joined may repeat a block's name, which gemmi refuses.
+    text = re.sub(r"(?im)^data_\S*", lambda heading: f"data_{heading.start()}", text)
     try:
         blocks = cif.read_string(text + "\n")
     except (ValueError, RuntimeError) as error:
         raise InputError(f"it is not valid CIF ({str(error).replace('string:', 'line ', 1)})") from None
     for block in blocks:
-        if _column(block, "_atom_site.Cartn_x"):
+        # A template leaves blocks in which every value is unknown.
+        if any(_column(block, "_atom_site.Cartn_x")):
             yield from split_models(gemmi.make_structure_from_block(block).make_pdb_string().splitlines(keepends=True))
-        elif _column(block, "_atom_site_fract_x", "_atom_site_Cartn_x"):
+        elif any(_column(block, "_atom_site_fract_x")) or any(_column(block, "_atom_site_Cartn_x")):
             yield partial(_structure, block)
 
 
@@ -54,13 +57,19 @@ def _structure(block: cif.Block) -> Atoms:
 
 
 def _sites(block: cif.Block) -> Atoms:
+    table = block.find("_atom_site_", ["fract_x", "?fract_y", "?fract_z", "?label", "?type_symbol"])
+    if not all(_column(block, "_atom_site_fract_x")):
+        # A row in which nothing is known is a template's placeholder.
+        for index in reversed(range(len(table))):
+            if all(cif.is_null(table[index][column]) for column in range(5) if table.has_column(column)):
+                table.remove_row(index)
     types, labels = _column(block, "_atom_site_type_symbol"), _column(block, "_atom_site_label")
     names, known = labels or types, [*_formula(block)]
     if types and all(types):
         symbols = symbols_of_labels([re.sub(r"\d*[-+]\d*$", "", symbol) for symbol in types], known)
     else:
         symbols = symbols_of_names(labels, known)
-    is_fractional = bool(_column(block, "_atom_site_fract_x"))
+    is_fractional = any(_column(block, "_atom_site_fract_x"))
     tags = [f"_atom_site_{'fract' if is_fractional else 'Cartn'}_{axis}" for axis in "xyz"]
     coordinates = np.array([_numbers(block, tag) for tag in tags]).T
     atoms = Atoms(positions=coordinates)
@@ -90,6 +99,7 @@ def _settings(block: cif.Block, sites: Atoms) -> list[list[str]]:
     """The operations of each setting that the block can mean."""
     cell = gemmi.UnitCell(*sites.cell.cellpar())
     listed = _column(block, "_space_group_symop_operation_xyz", "_symmetry_equiv_pos_as_xyz")
+    listed = distinct(tuple(filter(None, listed)))
     if len(listed) > 1:
         return [listed]
     if hall := _value(block, "_space_group_name_Hall", "_symmetry_space_group_name_Hall"):

@@ -12,7 +12,7 @@ from tripet.errors import InputError
 from tripet.files.elements import set_symbols, symbols_of_labels
 from tripet.files.formats.text import found, read_text
 from tripet.files.momenta import ATOMIC_VELOCITY, set_masses, set_velocities
-from tripet.files.needs import Need, doubt
+from tripet.files.needs import Need, doubt, doubt_atoms, doubt_cell
 
 _EXPORT = "have CP2K print the structure as PDB or extended XYZ"
 
@@ -27,8 +27,8 @@ def read_restart(name: str) -> Iterator[Atoms]:
         raise InputError(f"it is not a restart file of CP2K with one cell and one set of coordinates; {_EXPORT}")
     if found(r"^ *UNIT +(\S+)", coordinates, "angstrom").lower() != "angstrom":
         raise InputError(f"its coordinates are not in Å; {_EXPORT}")
-    if re.search(r"(?m)^ *(&(FIXED_ATOMS|COLLECTIVE|G3X3|G4X6|HBONDS)|GHOST +T|MULTIPLE_UNIT_CELL.*[02-9])", text):
-        raise InputError(f"its constraints, ghost atoms or repeated cell would be lost; {_EXPORT}")
+    if re.search(r"(?m)^ *(GHOST +T|MULTIPLE_UNIT_CELL.*[02-9])", text):
+        raise InputError(f"its ghost atoms or repeated cell would be lost; {_EXPORT}")
     # ASE never returns from a section that does not end, and takes keywords for atoms. So it gets only these lines.
     lines = ["&SUBSYS\n&CELL\n", *vectors, "&END\n&COORD\n", *(f"H{rest}" for _, rest in rows), "&END\n&END\n"]
     atoms = read_cp2k_restart(io.StringIO("".join(lines)))
@@ -39,6 +39,10 @@ def read_restart(name: str) -> Iterator[Atoms]:
     _set_kinds(atoms, [label for label, _ in rows], system)
     if velocities := _section(system, "VELOCITY"):
         set_velocities(atoms, np.loadtxt(io.StringIO(velocities)).reshape(len(atoms), 3) * ATOMIC_VELOCITY)
+    if held := found(r"^ *(&(?:FIXED_ATOMS|COLLECTIVE|G3X3|G4X6|HBONDS|VIRTUAL_SITE))\b", text):
+        doubt_atoms(atoms, f"constraints in {held}")
+    if held := found(r"^ *(CONSTRAINT(?= +[XYZ])|KEEP_(?:ANGLES|VOLUME)(?! +\.?F))", _section(text, "CELL_OPT")):
+        doubt_cell(atoms, f"{held} in &CELL_OPT")
     # Subsections have keywords of the same names.
     method = _section(text, "DFT").partition("&")[0]
     for field, key in (("charge", "CHARGE"), ("spin_multiplicity", "MULTIP(?:LICITY)?")):

@@ -12,6 +12,7 @@ from ase.calculators.lammps import convert
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.io.lammpsdata import read_lammps_data
 from ase.io.lammpsrun import read_lammps_dump_text
+from ase.neighborlist import neighbor_list
 
 from tripet.errors import InputError
 from tripet.files.elements import NUMBERS, set_symbols, symbol_of_mass, symbols_of_labels
@@ -23,6 +24,9 @@ Row = tuple[list[str], str]
 """A line's words and its comment."""
 
 _UNITS = ("metal", "real", "si", "cgs", "electron", "micro", "nano")
+_WITH_ELEMENTS = "a LAMMPS dump needs an element column, filled in by `dump_modify element`"
+_SHORTEST_CARBON_BOND = 1.12
+"""In Å: less than a triple bond, and more than a bond of hydrogen to C, N or O."""
 _STYLES = ("atomic", "charge", "full", "molecular", "bond", "angle")
 # A line of words and no numbers; rows that start with a type's label go on with a number.
 _SECTION = re.compile(r"^[ \t]*([A-Z][A-Za-z]+(?:13)?(?:[ \t-]+[A-Za-z]+)*)[ \t]*(?:#(.*))?$", re.MULTILINE)
@@ -137,6 +141,8 @@ def _dump_frame(text: str, units: str) -> Atoms:
     atoms = read_lammps_dump_text(io.StringIO(f"ITEM: TIMESTEP\n{head}ITEM: ATOMS {table}"), 0, units=units or "metal")
     order = np.argsort(np.array(columns["id"], dtype=int)) if "id" in columns else slice(None)
     set_symbols(atoms, symbols[order].tolist())
+    if masses is None and set(symbols) == {"C"} and len(set(columns.get("type", ()))) > 1:
+        _refuse_default_carbon(atoms)
     if masses is not None:
         set_masses(atoms, masses[order])
     if atoms.calc:
@@ -154,7 +160,7 @@ def _dump_frame(text: str, units: str) -> Atoms:
 def _dump_symbols(columns: dict[str, list[str]], masses: np.ndarray | None) -> list[str]:
     elements, types = columns.get("element", []), columns.get("typelabel", columns.get("type", []))
     # Without `dump_modify element`, LAMMPS calls every atom C.
-    is_default = set(elements) == {"C"} and (masses is not None or len(set(types)) > 1)
+    is_default = set(elements) == {"C"} and (masses is not None or (bool(types) and NUMBERS.keys() >= set(types)))
     if elements and not is_default:
         return symbols_of_labels(elements)
     if types and NUMBERS.keys() >= set(types):
@@ -163,7 +169,14 @@ def _dump_symbols(columns: dict[str, list[str]], masses: np.ndarray | None) -> l
         symbols = {mass: symbol_of_mass(mass) or "" for mass in set(masses)}
         if all(symbols.values()):
             return [symbols[mass] for mass in masses]
-    raise InputError("a LAMMPS dump needs an element column, filled in by `dump_modify element`, to tell the elements")
+    raise InputError(f"it does not tell its elements; {_WITH_ELEMENTS}")
+
+
+def _refuse_default_carbon(atoms: Atoms) -> None:
+    """Several types may all be carbon, as in two sheets of graphene, but not with ions or bonds to hydrogen."""
+    if abs(atoms.get_initial_charges()).max() > 0.5 or len(neighbor_list("i", atoms, _SHORTEST_CARBON_BOND)):
+        cause = "it calls every type C, as LAMMPS does by default, but its distances or charges are not those of carbon"
+        raise InputError(f"{cause}; {_WITH_ELEMENTS}")
 
 
 def _units(word: str) -> str:

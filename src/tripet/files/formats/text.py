@@ -30,6 +30,27 @@ def split_after(lines: Iterable[str], *last: str) -> Iterator[list[str]]:
     yield record
 
 
+def fixed_point_numbers(line: str) -> list[float]:
+    """Up to the first word that is none, such as the asterisks of an overflow. Fortran lets wide numbers touch."""
+    numbers: list[float] = []
+    for word in line.split():
+        try:
+            numbers.append(float(word))
+        except ValueError:
+            # Those that touch have as many decimals as each other.
+            number = rf"-?\d*\.\d{{{len(word.partition('*')[0].rpartition('.')[2])}}}"
+            touching = found(rf"\A((?:{number})+)", word)
+            numbers += map(float, re.findall(number, touching))
+            if touching != word:
+                break
+    return numbers
+
+
+def with_plain_exponents(text: str) -> str:
+    """Fortran also writes an exponent with D."""
+    return re.sub(r"(?<=[\d.])[dD](?=[-+]?\d+(?![\w.]))", "E", text)
+
+
 def found(pattern: str, text: str, default: str = "") -> str:
     """The first group of the first match, in any case and on any line."""
     match = re.search(pattern, text, re.IGNORECASE | re.MULTILINE)
