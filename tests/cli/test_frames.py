@@ -37,6 +37,12 @@ def test_text_stays_text(text):
     assert (back.info["note"], back.info["after"]) == (f"<{text}>", 2)
 
 
+@given(st.sampled_from(["_JSON ", "_JSON\t", "a pbc=", "a stress "]), st.text('a1 "\\[{', max_size=6))
+def test_text_that_looks_like_syntax_stays_text(start, rest):
+    text = frame_of(Atoms("H", info={"note": start + rest}))
+    assert read_by_ase(text).info == FrameText(1, text).parse().info == {"note": start + rest}
+
+
 def test_awkward_fields_do_not_shift_the_others():
     atoms = Atoms("H2", info={"title": "two\nlines", "sites": {"0": {"H": 1.0}}})
     atoms.arrays |= {"label": np.array(["", "a b"]), "tensor": np.ones((2, 3, 3)), "flag": np.array([True, False])}

@@ -62,6 +62,9 @@ def add_run_options(parser: argparse.ArgumentParser, takes_many: bool = False) -
     add_model_options(parser)
     add_precision_option(parser)
     _add_result_options(parser)
+    group = parser.add_argument_group("labels, which eval compares with and the other commands drop")
+    for quantity in ("energy", "forces", "stress"):
+        group.add_argument(f"--{quantity}-key", metavar="NAME", help=f"the field with the reference {quantity}")
     group = parser.add_argument_group("output")
     group.add_argument("-o", "--output", type=Path, required=True, metavar="OUT.xyz", help="written as extended XYZ")
     existing = group.add_mutually_exclusive_group()
@@ -105,6 +108,7 @@ def start_session(
 ) -> AbstractContextManager["Session"]:
     """`folder` is one that the run will fill."""
     from tripet.files.inputs import Inputs
+    from tripet.files.labels import LabelKeys
     from tripet.files.output import Destination
     from tripet.runs.opening import open_session
 
@@ -126,4 +130,5 @@ def start_session(
     model |= {name: getattr(arguments, name) for name in ("precision", "features", "non_conservative")}
     given = {name for name, value in vars(arguments).items() if value is not None}
     threshold = math.inf if arguments.no_uncertainty else arguments.uncertainty_threshold or _THRESHOLD
-    return open_session(arguments.command, inputs, destination, model, given, threshold)
+    keys = LabelKeys(arguments.energy_key, arguments.forces_key, arguments.stress_key)
+    return open_session(arguments.command, inputs, destination, model, given, threshold, keys)

@@ -1,16 +1,17 @@
 """Format a structure and its results as one frame of extended XYZ."""
 
 import re
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 from ase import Atoms
-from ase.calculators.calculator import all_properties
 from ase.io.extxyz import key_val_dict_to_str, output_column_format, per_atom_properties
 from ase.io.jsonio import encode
 from ase.stress import voigt_6_to_full_3x3_stress
 
+from tripet.files.label_names import PREFIX, as_numbers, belongs_to_labels, is_common_unit
 from tripet.files.xyz import CONSTRAINTS_KEY
 from tripet.motion.extras import PER_ATOM, PER_STRUCTURE
 from tripet.motion.freedom import MASKS, move_mask
@@ -20,9 +21,6 @@ _RESERVED = ("energy", "free_energy", "energies", "forces", "stress", "Lattice",
 _EXTRAS = {*PER_STRUCTURE, *PER_ATOM} - {"features"}
 """`features` may well be the user's own, so it counts as ours only beside other fields of a run."""
 _SOURCE_FIELDS = ("source_index", "source_file", "source_frame")
-_LABEL = re.compile(
-    rf"(?i)(input_|ref_|dft_)+({'|'.join(all_properties)}|virials?)|(free_)?energy|energies|forces?|stress(es)?|virials?"
-)
 _PREFIX = re.compile(r"^(?:input_)*")
 _MOMENT = ("step", "time", "replica", "kinetic_energy", "temperature")
 """Of a frame of dynamics. They stay true whichever model computes it again."""
@@ -51,7 +49,7 @@ def without_labels(atoms: Atoms) -> Atoms:
     prefixes = {prefix for name in copy.info for prefix in _PREFIX.findall(str(name))}
     stale = {prefix + name for prefix in prefixes for name in _run_fields(copy, prefix)}
     for home in (copy.info, copy.arrays):
-        for name in [name for name in home if name in stale or _is_result(str(name))]:
+        for name in [name for name, value in home.items() if name in stale or _is_result(str(name), value)]:
             del home[name]
     # The place in the first file of a chain is worth keeping, and those in between are not.
     for name in _SOURCE_FIELDS:
@@ -60,8 +58,15 @@ def without_labels(atoms: Atoms) -> Atoms:
     return copy
 
 
-def _is_result(name: str) -> bool:
-    return _PREFIX.sub("", name) in _EXTRAS or bool(_LABEL.fullmatch(name))
+def drop_fields(atoms: Atoms, names: Iterable[str | None]) -> None:
+    """For labels whose names do not show what they are."""
+    for name in {*names} - {None, "numbers", "positions"}:
+        atoms.info.pop(name, None)
+        atoms.arrays.pop(name, None)
+
+
+def _is_result(name: str, value: Any) -> bool:
+    return _PREFIX.sub("", name) in _EXTRAS or belongs_to_labels(name, value)
 
 
 def _run_fields(atoms: Atoms, prefix: str = "") -> set[str]:
@@ -95,22 +100,30 @@ def format_frame(frame: Frame) -> str:
 
 def _input_fields(atoms: Atoms, ours: set[str]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """What the input carried. Its labels, and names that are also ours, get the prefix `input_`."""
-    info = dict(atoms.info)
+    info = {PREFIX + name if is_common_unit(name, value) else name: value for name, value in atoms.info.items()}
+    if "virial" in info:
+        # ASE reads nothing but nine numbers under this name.
+        if (virial := as_numbers(info["virial"])) is None or virial.shape not in ((6,), (9,), (3, 3)):
+            ours = ours | {"virial"}
+        else:
+            info["virial"] = voigt_6_to_full_3x3_stress(virial) if virial.size == 6 else virial
     arrays = {name: array for name, array in atoms.arrays.items() if name not in ("numbers", "positions")}
     labels = getattr(atoms.calc, "results", {})
     taken = {*info, *arrays}
 
     def renamed(name: str) -> str:
-        name = f"input_{name}"
+        name = PREFIX + name
         return renamed(name) if name in taken else name
 
+    for home in (info, arrays):
+        for name in sorted(ours & home.keys()):
+            home[new_name := renamed(name)] = home.pop(name)
+            taken.add(new_name)
+    # These come last, so that they have the most prefixes, by which the labels are found again.
     for name, value in labels.items():
         home = arrays if name in per_atom_properties else info
         home[new_name := renamed(name)] = value
         taken.add(new_name)
-    for home in (info, arrays):
-        for name in sorted(ours & home.keys()):
-            home[renamed(name)] = home.pop(name)
     return info, {name: _as_column(array) for name, array in arrays.items()}
 
 
@@ -136,7 +149,7 @@ def _pair(item: tuple[str, Any]) -> str:
     key, value = item
     if type(value) in (int, float) and key.isidentifier():
         return f"{key}={value}"  # The same, but sooner.
-    if isinstance(value, dict | list | tuple):
+    if isinstance(value, dict | list | tuple) or (isinstance(value, str) and re.match(r"_JSON\s", value)):
         value = f"_JSON {encode(value)}"
     if isinstance(value, str):
         value = re.sub(r"\s", " ", value).replace("\\", "\\\\")

@@ -11,7 +11,7 @@ from ase.units import GPa
 from scipy import sparse
 
 from tripet.atomic import replacing
-from tripet.files.labels import labels_of
+from tripet.files.labels import Labels
 
 _ENERGY, _FITTED = "energy", "energy, offsets fitted"
 _UNITS = {_ENERGY: "eV/atom", _FITTED: "eV/atom", "forces": "eV/Å", "stress": "GPa"}
@@ -27,15 +27,15 @@ class Comparison(NamedTuple):
     numbers: np.ndarray
 
 
-def compare(atoms: Atoms) -> Comparison:
-    """Of a frame that `eval` wrote."""
-    labels = labels_of(atoms) if len(atoms) else {}
+def compare(atoms: Atoms, labels: Labels) -> Comparison:
+    """Of the results that the atoms' calculator holds."""
     units = {_ENERGY: len(atoms), "forces": 1, "stress": GPa}
     pairs = {
-        name: np.array([label.values, atoms.calc.results[name]]).reshape(2, -1) / units[name]
-        for name, label in labels.items()
+        name: np.array([getattr(labels, name), atoms.calc.results[name]]).reshape(2, -1) / units[name]
+        for name in labels.fields
+        if len(atoms) and name in atoms.calc.results
     }
-    return Comparison(pairs, {name: label.field for name, label in labels.items()}, atoms.numbers)
+    return Comparison(pairs, labels.fields, atoms.numbers)
 
 
 class _Errors:
@@ -69,6 +69,9 @@ class Parity:
 
     def __bool__(self) -> bool:
         return bool(self._errors)
+
+    def __contains__(self, quantity: str) -> bool:
+        return quantity in self._errors
 
     def add(self, comparisons: list[Comparison]) -> None:
         for name in _UNITS:

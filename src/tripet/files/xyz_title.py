@@ -10,6 +10,7 @@ from ase.io.extxyz import key_val_str_to_dict, per_config_properties
 
 from tripet.errors import InputError
 from tripet.files.charge import is_charge_or_spin, stated_in_text
+from tripet.files.label_names import PREFIX
 from tripet.files.needs import Need, doubt
 
 _SPELLINGS = {key.lower(): key for key in ("Lattice", "Properties", "pbc")}
@@ -20,7 +21,9 @@ _AS_LATTICE = 'write it in Å as Lattice="ax ay az bx by bz cx cy cz", or remove
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _AS_ASE_WRITES = re.compile(r'Lattice="([-+.\deE ]+)" Properties=([\w:]+)(?: (.*))?')
-_SPECIAL_KEY = re.compile(r'(?<![\w"-])(lattice|properties|pbc)(?=\s*=)', re.IGNORECASE)
+_QUOTED_VALUE = r'(?<==)"(?:\\.|[^"\\])*"'
+_SPECIAL_KEY = re.compile(rf'{_QUOTED_VALUE}|(?<![\w"-])(lattice|properties|pbc)(?=\s*=)', re.IGNORECASE)
+_TENSOR_KEY = re.compile(rf"{_QUOTED_VALUE}|(?<![^\s\"])(stress|virial)(?![^\s=\"])")
 _NESTED_LIST = re.compile(r"=\s*\[\s*\[([-+.\deE\s,\[\]]*)\]\s*\]")
 # A whole quoted value or an escape, and else a lone quote or bracket, which would swallow the rest of the line.
 _QUOTES = re.compile(r"""(\\.|(?<![^\s=])"(?:\\.|[^"\\])*"|=\s*(?:'[^']*'(?!\w)|\{[^}]*\}|\[[^\]]*\]))|(["'{\[])""")
@@ -42,12 +45,26 @@ def title_fields(title: str) -> dict[str, Any]:
 
 def _key_values(text: str) -> dict[str, Any]:
     # In any other case ASE would not see these keys, and a crystal would pass for a molecule.
-    text = _SPECIAL_KEY.sub(lambda key: " " + _SPELLINGS[key[0].lower()], text)
+    text = _SPECIAL_KEY.sub(lambda key: " " + _SPELLINGS[key[1].lower()] if key[1] else key[0], text)
     text = _NESTED_LIST.sub(lambda rows: '="' + re.sub(r"[][]", " ", rows[1]) + '"', text)
-    fields = key_val_str_to_dict(_QUOTES.sub(lambda part: part[1] or "\\" + part[2], text))
+    text = _QUOTES.sub(lambda part: part[1] or "\\" + part[2], text)
+    try:
+        fields = key_val_str_to_dict(text)
+    except ValueError:
+        fields = _with_any_tensors(text)
     if "Lattice" in fields:
         fields["Lattice"] = fields["Lattice"].T.ravel()
     return {key: value for key, value in fields.items() if value is not True or not _is_bare_quantity(key, text)}
+
+
+def _with_any_tensors(text: str) -> dict[str, Any]:
+    """ASE refuses a stress or a virial that is not nine numbers, so here they pass it under other names."""
+    fields = key_val_str_to_dict(_TENSOR_KEY.sub(lambda key: key[0] + "\0" * bool(key[1]), text))
+    for name in ("stress", "virial"):
+        if (value := fields.pop(name + "\0", True)) is not True:
+            size = value.size if isinstance(value, np.ndarray) else 0
+            fields[name if size in (6, 9) else PREFIX + name] = value.reshape(3, 3, order="F") if size == 9 else value
+    return fields
 
 
 def _is_bare_quantity(key: str, text: str) -> bool:

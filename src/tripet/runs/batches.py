@@ -66,7 +66,8 @@ def run_batches(session: Session, settings: RelaxSettings | None, digests: Diges
     is_whole = not tally.failed
     if tally.done > tally.failed:
         _summarize(session, settings, tally)
-        digests = digests._replace(compares=tally.has_labels, symprec=(settings or RelaxSettings()).symprec)
+        compares = tally.has_labels or (not settings and any(session.label_keys))
+        digests = digests._replace(compares=compares, symprec=(settings or RelaxSettings()).symprec)
         is_whole &= make_digests(session, digests, tally.done)
     return BAD_INPUT if not is_whole else UNFINISHED if tally.unconverged else 0
 
@@ -108,7 +109,8 @@ class _Queue:
         self._origins: dict[int, Origin] = {}
         unread = self._unread(self.tally.done, set(self._finished))
         parcels = in_parcels(unread, min(PARCEL_ATOMS, session.potential.batch_atoms))
-        self._parcels: Iterator[Parcel] | None = session.workers.map(partial(prepare, settings, session.needs), parcels)
+        prepared = partial(prepare, settings, session.needs, session.label_keys)
+        self._parcels: Iterator[Parcel] | None = session.workers.map(prepared, parcels)
 
     def run(self) -> bool:
         """Says whether it reached the end."""

@@ -3,6 +3,7 @@
 They are made from the output file, so a resumed run needs no state for them. Workers run this too, without torch.
 """
 
+from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -11,12 +12,15 @@ from typing import TYPE_CHECKING, NamedTuple
 from tripet.atomic import replacing
 from tripet.errors import InputError
 from tripet.files.export import TABLE_COLUMNS, as_csv, export, table_row
+from tripet.files.labels import LabelKeys, labels_of
 from tripet.files.parity import Comparison, Parity, compare
 from tripet.files.xyz import FrameText, split_frames
 from tripet.runs.tasks import PARCEL_ATOMS, in_parcels
 
 if TYPE_CHECKING:
     from tripet.runs.session import Session
+
+_MOST_REMARKS = 20
 
 
 class Digests(NamedTuple):
@@ -34,11 +38,14 @@ class _Part(NamedTuple):
     rows: str
     comparisons: list[Comparison]
     problems: list[str]
+    remarks: list[tuple[str, int]]
+    """On the labels, each with its structure's index."""
 
 
 def make_digests(session: "Session", digests: Digests, count: int) -> bool:
     """`count` is the number of structures in the input. Says whether all that was asked for could be made."""
     parity, is_whole, overwrite = Parity(plots=bool(digests.plot)), True, session.destination.overwrite
+    remarks, firsts = Counter[str](), dict[str, int]()
     with ExitStack() as stack:
         if digests.table:
             draft = stack.enter_context(replacing(digests.table, overwrite))
@@ -49,13 +56,26 @@ def make_digests(session: "Session", digests: Digests, count: int) -> bool:
         output = stack.enter_context(session.destination.path.open(encoding="utf-8"))
         frames = split_frames(output) if digests.table or digests.export or digests.compares else iter(())
         parcels = in_parcels(enumerate(frames), PARCEL_ATOMS)
-        for part in session.workers.map(partial(_digest, digests, len(str(count - 1)), overwrite), parcels):
+        digest = partial(_digest, digests, session.label_keys, len(str(count - 1)), overwrite)
+        for part in session.workers.map(digest, parcels):
             if digests.table:
                 table.write(part.rows)
             parity.add(part.comparisons)
             for problem in part.problems:
                 session.warn(f"error: {problem}")
                 is_whole = False
+            for remark, index in part.remarks:
+                remarks[remark] += 1
+                firsts.setdefault(remark, index)
+    # Sorted, so that the errors come before the notes.
+    for remark in sorted(remarks)[:_MOST_REMARKS]:
+        others = f" and {remarks[remark] - 1:,} more" * (remarks[remark] > 1)
+        session.warn(f"{remark} (structure {firsts[remark]}{others})")
+        is_whole &= not remark.startswith("error")
+    for quantity, key in session.label_keys._asdict().items():
+        if key and digests.compares and quantity not in parity:
+            session.warn(f"error: --{quantity}-key {key} gave no label; correct it, and run with --resume")
+            is_whole = False
     if parity:
         parity.fit_offsets()
         session.say(parity.table())
@@ -69,7 +89,7 @@ def make_digests(session: "Session", digests: Digests, count: int) -> bool:
     return is_whole
 
 
-def _digest(digests: Digests, digits: int, overwrite: bool, frames: dict[int, FrameText]) -> _Part:
+def _digest(digests: Digests, keys: LabelKeys, digits: int, overwrite: bool, frames: dict[int, FrameText]) -> _Part:
     structures, problems = [frame.parse() for frame in frames.values()], []
     if digests.export:
         for atoms in structures:
@@ -78,4 +98,10 @@ def _digest(digests: Digests, digits: int, overwrite: bool, frames: dict[int, Fr
             except InputError as error:
                 problems.append(f"structure {atoms.info['source_index']} was not exported: {error}")
     rows = as_csv(table_row(atoms, digests.symprec) for atoms in structures) if digests.table else ""
-    return _Part(rows, list(map(compare, structures)) if digests.compares else [], problems)
+    comparisons, remarks = [], []
+    for atoms in structures if digests.compares else ():
+        labels = labels_of(atoms, keys, is_output=True)
+        comparisons.append(compare(atoms, labels))
+        for level, texts in (("error", labels.problems), ("note", labels.notes)):
+            remarks += [(f"{level}: {text}", atoms.info["source_index"]) for text in texts]
+    return _Part(rows, comparisons, problems, remarks)

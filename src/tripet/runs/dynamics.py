@@ -13,7 +13,7 @@ from ase import Atoms
 
 from tripet.errors import BAD_INPUT, InputError
 from tripet.files.contents import describe, describe_many
-from tripet.files.frames import Frame, format_frames
+from tripet.files.frames import Frame, drop_fields, format_frames
 from tripet.files.log import continues_log, log_header, log_rows, plot_log
 from tripet.files.needs import Need
 from tripet.files.output import LOG, OUTPUT, Output, Stream
@@ -45,6 +45,9 @@ def run_dynamics(session: Session, settings: MDSettings, steps: int, options: Ru
     team, output = session.team, None
     with session.stopwatch.timed("reading"):
         starts = _read_starts(session, settings, options.each_frame)
+    for start in starts:
+        if isinstance(start, Atoms):
+            drop_fields(start, session.label_keys)
     paths = _trajectory_paths(session.destination.path, settings.replica_count(len(starts)))
     with ExitStack() as stack:
         stack.enter_context(session.deferring_signals())

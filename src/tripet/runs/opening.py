@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tripet.errors import InputError
 from tripet.files.inputs import Inputs
+from tripet.files.labels import USUAL_KEYS, LabelKeys
 from tripet.files.output import Destination
 from tripet.runs.stopwatch import Stopwatch
 from tripet.runs.workers import Workers, worker_count
@@ -27,6 +28,7 @@ def open_session(
     model: dict[str, Any],
     given: Collection[str] = (),
     uncertainty_threshold: float = math.inf,
+    label_keys: LabelKeys = USUAL_KEYS,
 ) -> Iterator["Session"]:
     """`model` is for `load`. With a finite threshold, a model that has uncertainties gives them.
 
@@ -48,7 +50,7 @@ def open_session(
         if not worker_count(potential.device.type, seconds * team.leads):
             workers.dismiss()
         session = Session(
-            command, inputs, destination, potential, team, workers, stopwatch, given, uncertainty_threshold
+            command, inputs, destination, potential, team, workers, stopwatch, given, uncertainty_threshold, label_keys
         )
         if names := inputs.passed_over:
             shown = ", ".join(names[:3]) + f" and {len(names) - 3:,} more" * (len(names) > 3)

@@ -14,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from tripet.engine.potential import Potential
 from tripet.files.inputs import Inputs
+from tripet.files.labels import USUAL_KEYS, LabelKeys
 from tripet.files.needs import Need, needs_of
 from tripet.files.output import Destination, Output, Stream
 from tripet.runs.stopwatch import Stopwatch
@@ -36,6 +37,7 @@ class Session:
     given: Collection[str]
     """The options that the user chose."""
     uncertainty_threshold: float
+    label_keys: LabelKeys = USUAL_KEYS
     stop_signal: int = 0
     _has_warned_of_uncertainty: bool = False
 
@@ -62,6 +64,9 @@ class Session:
             "rotational_average": options.rotational_average_order,
             "no_uncertainty": self.uncertainty_threshold == math.inf or None,
         }
+        if settings:
+            # They change the frames of a run that drops labels, and only the summary of `eval`.
+            identity |= {f"{quantity}_key": key for quantity, key in self.label_keys._asdict().items()}
         return self.destination.open(identity | (asdict(settings) if settings else {}) | others, streams, self.given)
 
     @contextmanager

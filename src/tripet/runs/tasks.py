@@ -9,9 +9,9 @@ import numpy as np
 from ase import Atoms
 
 from tripet.errors import InputError
-from tripet.files.frames import Frame, format_frame, without_labels
+from tripet.files.frames import Frame, drop_fields, format_frame, without_labels
 from tripet.files.inputs import Origin
-from tripet.files.labels import has_labels
+from tripet.files.labels import LabelKeys, has_labels
 from tripet.files.needs import Need
 from tripet.files.reading import Entry, parse
 from tripet.motion.extras import PER_ATOM, PER_STRUCTURE, UNCERTAINTIES
@@ -74,11 +74,13 @@ def starts_of(settings: RelaxSettings | None, structures: dict[int, Atoms]) -> t
     return Table.join(tables), problems
 
 
-def prepare(settings: RelaxSettings | None, needs: Need, entries: dict[int, Entry]) -> Parcel:
+def prepare(settings: RelaxSettings | None, needs: Need, keys: LabelKeys, entries: dict[int, Entry]) -> Parcel:
     structures, unread, elements = {}, dict[int, str](), set()
     for index, entry in entries.items():
         with _noting(unread, index):
             structures[index] = atoms = parse(entry, needs)
+            if settings:
+                drop_fields(atoms, keys)
             elements.update(atoms.numbers.tolist())
     starts, problems = starts_of(settings, structures)
     pickled = {index: pickle.dumps(atoms, 5) for index, atoms in structures.items() if index not in problems}

@@ -1,5 +1,7 @@
 """Named structures, and the ones that the presets use."""
 
+import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,11 +13,11 @@ from ase.build import add_adsorbate, bulk, fcc111
 from vesin import NeighborList
 
 from tripet.errors import InputError, StructureError
+from tripet.files.labels import labels_of
 from tripet.files.reading import read_structure
 from tripet.structures.checks import checked_geometry
 from tripet.structures.packing import Structure
 from tripet.structures.search import refuse_coincident_atoms
-from tripet.validate.candidates import voigt
 from tripet.validate.documents import Data
 
 _CHARGE_AND_SPIN = ("charge", "spin", "spin_multiplicity")
@@ -40,13 +42,12 @@ class Frame:
             refuse_coincident_atoms(atoms.positions, checked_geometry(Structure.of(atoms))[0])
         except StructureError as error:
             raise InputError(f"{name}: {error.reason}") from None
-        known = getattr(atoms.calc, "results", {}) if atoms.calc and not atoms.calc.check_state(atoms) else {}
-        labels = {key: known.get(key) for key in ("energy", "forces", "stress")}
-        if labels["stress"] is not None:
-            labels["stress"] = voigt(labels["stress"])
-        if not all(np.isfinite(value).all() for value in labels.values() if value is not None):
-            raise InputError(f"{name} has a label that is not finite")
-        return cls(name, atoms.copy(), labels)
+        # A calculator's results may be those of another geometry.
+        labels = labels_of(atoms if atoms.calc and not atoms.calc.check_state(atoms) else atoms.copy())
+        for remark in (*labels.problems, *labels.notes):
+            # Without the options that pick a field, which the validator lacks. Python shows each text once.
+            warnings.warn(re.sub(r"; --.*| until --.*", "", remark), stacklevel=1)
+        return cls(name, atoms.copy(), {key: getattr(labels, key) for key in ("energy", "forces", "stress")})
 
     def rattled(self, size: float, seed: int) -> "Frame":
         atoms = self.atoms.copy()
