@@ -125,6 +125,15 @@ def test_many_types_and_counts_that_touch():
     assert "charge" not in atoms.info
 
 
+def test_the_counts_beyond_ten_types_that_vasp_prints_as_dimensions():
+    again = (
+        "\n\n\n Dimension of arrays:\n   k-points  NKPTS =      2   k-points in BZ  NKDIM =      3   number of bands"
+    )
+    text = changed(header(["Si"] * 10 + ["C", "O"], [1] * 10 + [2, 3]), "   2   3\n", f"{again}\n Startparameter\n")
+    assert assert_steps(text + step(1, atoms=15), [1])[0].get_chemical_formula() == "C2O3Si10"
+    assert_refused("OUTCAR", text.replace(again, "\n") + step(1, atoms=15), "does not count all ions")
+
+
 def test_a_stress_whose_numbers_touch():
     assert_close(read("OUTCAR", header() + step(1, kilobars=-1e4 * KILOBARS)).get_stress(), -1e4 * STRESS)
 

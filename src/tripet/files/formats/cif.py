@@ -46,8 +46,10 @@ def _structure(block: cif.Block) -> Atoms:
     sites = _sites(block)
     if not sites.pbc.any():
         return sites
-    # A cell can give one structure under several settings, and then it does not matter which is meant.
-    readings = list({_key(atoms): atoms for atoms in map(partial(expand, sites), _settings(block, sites))}.values())
+    readings = [expand(sites, operations) for operations in _settings(block, sites)]
+    if len(readings) > 1:
+        # A cell can give one structure under several settings, and then it does not matter which is meant.
+        readings = list({_key(atoms): atoms for atoms in readings}.values())
     if len(readings) > 1 and (formula := _formula(block)):
         readings = [atoms for atoms in readings if _has_formula(atoms, formula, block)]
     if len(readings) != 1:

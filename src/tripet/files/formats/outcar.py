@@ -129,7 +129,10 @@ def _listed(key: str, settings: str) -> str:
 
 
 def _counts(settings: str, total: int) -> np.ndarray:
-    listed = _listed("ions per type", settings)
+    listed, dimensions = _listed("ions per type", settings), settings.partition("Startparameter")[0]
+    # Some releases have room for ten types. They then print the block again, with the other counts as its values.
+    if "Dimension of arrays" in dimensions:
+        listed = "\n".join(re.findall(r"= *([\d ]+)", dimensions))
     # Each takes four columns, so that a count of 1000 or more touches the one before it.
     counts = np.array(re.findall(r"\d{1,4}?(?=(?:\d{4})*\b)", listed), dtype=int)
     if not len(counts) or total not in (0, counts.sum()):
