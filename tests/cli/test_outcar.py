@@ -129,7 +129,7 @@ def test_the_counts_beyond_ten_types_that_vasp_prints_as_dimensions():
     again = (
         "\n\n\n Dimension of arrays:\n   k-points  NKPTS =      2   k-points in BZ  NKDIM =      3   number of bands"
     )
-    text = changed(header(["Si"] * 10 + ["C", "O"], [1] * 10 + [2, 3]), "   2   3\n", f"{again}\n Startparameter\n")
+    text = changed(header(["Si"] * 10 + ["C", "O"], [1] * 10 + [2, 3]), "   2   3\n", f"{again}\n SYSTEM =  15 atoms\n")
     assert assert_steps(text + step(1, atoms=15), [1])[0].get_chemical_formula() == "C2O3Si10"
     assert_refused("OUTCAR", text.replace(again, "\n") + step(1, atoms=15), "does not count all ions")
 

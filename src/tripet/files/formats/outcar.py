@@ -129,7 +129,7 @@ def _listed(key: str, settings: str) -> str:
 
 
 def _counts(settings: str, total: int) -> np.ndarray:
-    listed, dimensions = _listed("ions per type", settings), settings.partition("Startparameter")[0]
+    listed, dimensions = _listed("ions per type", settings), re.split("SYSTEM|Startparameter", settings)[0]
     # Some releases have room for ten types. They then print the block again, with the other counts as its values.
     if "Dimension of arrays" in dimensions:
         listed = "\n".join(re.findall(r"= *([\d ]+)", dimensions))
