@@ -13,7 +13,8 @@ from ase.md.langevinbaoab import LangevinBAOAB
 from oracle import checkpoint_path, structure
 
 from tripet.engine.potential import Potential
-from tripet.files.output import OUTPUT, Destination, Stream
+from tripet.files.output import Destination, Stream
+from tripet.files.restart import OUTPUT
 from tripet.motion.noise import Noise
 
 DATA = Path(__file__).parent / "data"
@@ -67,6 +68,42 @@ def test_a_run_that_computes_nothing_overwrites_nothing(refused):
     Path("out.xyz").write_text("precious")
     refused("eval in.xyz -o out.xyz --overwrite --save-every 0", "lacks U")
     assert Path("out.xyz").read_text() == "precious"
+
+
+@pytest.mark.parametrize("first", ["", "--replicas 3", "--replicas 11"])
+def test_no_run_takes_the_restart_file_of_one_with_other_replicas(cli, refused, monkeypatch, calculator, first):
+    monkeypatch.setattr("tripet.runs.opening._load", lambda *_, **__: calculator.potential)
+    ase.io.write("in.xyz", [structure("dimer")] * 2)
+    md = "md in.xyz --ensemble nvt --temperature 300 --steps 1 -o 'o[u]t.xyz'"
+    cli(f"{md} {first}")
+    before = contents()
+    others = [f"{md} {count}" for count in ("", "--replicas 2", "--each-frame", "--replicas 10") if count != first]
+    if first == "--replicas 3":
+        others.pop()
+    for command in others + ["eval in.xyz -o 'o[u]t.xyz'"] * bool(first):
+        for flag in ("", "--resume", "--overwrite"):
+            refused(f"{command} {flag}", "o[u]t")
+            assert contents() == before
+    cli(f"{md} {first} --resume")
+    assert contents() == before
+    Path("o[u]t.xyz.restart").unlink()
+    refused(f"{others[0]} --overwrite", "left among the new ones")
+
+
+def test_overwriting_takes_more_replicas_but_no_other_runs_files(cli, refused, crystal):
+    md = "md crystal.xyz --ensemble nve --steps 0"
+    cli(f"{md} -o out-3.xyz")
+    shutil.copy("crystal.xyz", "out-300.xyz")
+    cli(f"{md} -o out.xyz --replicas 2")
+    cli(f"{md} -o out.xyz --replicas 3 --overwrite")
+    before = contents()
+    refused(f"{md} -o out.xyz --replicas 4 --overwrite", "out-3.xyz is another run's output")
+    assert contents() == before
+
+
+def test_runs_with_other_replicas_cannot_start_together(refused, crystal):
+    with Destination(Path("out.xyz"), [], False, False, 1).open({}, {"0": Stream(Path("out-0.xyz"), None)}):
+        refused("md crystal.xyz --ensemble nve --steps 0 -o out.xyz", "out-0.xyz")
 
 
 def test_two_runs_cannot_share_an_output(refused, crystal):

@@ -8,9 +8,10 @@ import tracemalloc
 from pathlib import Path
 
 import ase.io
+import numpy as np
 import pytest
 from ase.build import bulk
-from ase.constraints import FixAtoms
+from ase.constraints import FixAtoms, FixCartesian, FixedLine, FixedPlane, FixScaled
 from oracle import structure
 from toy import Toy
 
@@ -91,7 +92,7 @@ def test_a_folder_resumes_with_the_output_in_it_but_no_input_is_overwritten(cli,
     command, compute, calls = "relax shelf --cell --steps 12 -o shelf/out.xyz --table t.csv", Potential.compute, []
     cli(command, 2)
     whole = [Path(name).read_bytes() for name in ("shelf/out.xyz", "t.csv")]
-    Path("t.csv").unlink()
+    Path("t.csv").write_text("an older run's table")
 
     def interrupted(*arguments):
         calls.append(None)
@@ -141,13 +142,14 @@ def test_the_table_has_a_row_for_each_structure(cli, shelf, mixture):
 
 
 def test_file_names_stay_text(cli):
-    names = ["=1+1.cif", "@a.cif", "+a.cif", "a \"b\", 'c' [d]=\\;é%s.cif", os.fsdecode(b"\xff.cif"), "007"]
+    names = ["=1+1.cif", "@a.cif", "+a.cif", "a \"b\", 'c' [d]=\\;é%s.cif", os.fsdecode(b"\xff.cif")]
+    names += ["_JSON a.cif", "007"]
     bulk("C").write("c.cif")
     for name in names[:-1]:
         Path(name).write_text(Path("c.cif").read_text())
     ase.io.write("007", bulk("C"), "lammps-data", masses=True)
     cli("eval " + " ".join(map(shlex.quote, names)) + " -o out.xyz --table out.csv --export 'a@1'")
-    expected = ["./=1+1.cif", "./@a.cif", "./+a.cif", names[3], "\ufffd.cif", "./007"]
+    expected = ["./=1+1.cif", "./@a.cif", "./+a.cif", names[3], "\ufffd.cif", "_JSON a.cif", "./007"]
     assert [row["source_file"] for row in rows("out.csv")] == [name for name, _ in origins("out.xyz")] == expected
     assert len(list(Path("a@1").iterdir())) == len(names)
 
@@ -166,6 +168,39 @@ def test_exported_files_hold_the_same_structures(cli, calculator, kind, suffix):
         first, second = calculator.potential.evaluate([atoms, exported])
         assert first.energy == pytest.approx(second.energy, abs=1e-8)
         assert len(exported.constraints) == (kind == "poscar" and index == 0)
+
+
+def test_a_poscar_keeps_all_that_selective_dynamics_can_express(cli):
+    slab = bulk("C", "hcp", a=2.5, c=4).repeat((1, 1, 4))
+    slab.symbols = "OCHCNCOH"
+    slab.constraints = [
+        *(FixAtoms([0]), FixCartesian(1, [0, 0, 1]), FixCartesian(2, [1, 1, 0]), FixScaled(3, [1, 0, 0])),
+        *(FixedLine(4, slab.cell[1]), FixedPlane(5, [0, 1, 0]), FixScaled(1, [0, 1, 0])),
+    ]
+    askew = slab.copy()
+    askew.constraints = FixCartesian(6, [1, 0, 0])
+    ase.io.write("in.traj", [slab, askew])
+    run = cli("eval in.traj -o out.xyz --export new --export-format poscar", 2)
+    assert "structure 1 was not exported: atom 6 is free" in run.err and not Path("new/1-in.vasp").exists()
+    rows = sorted(map(str.split, Path("new/0-in.vasp").read_text().splitlines()[9:17]), key=lambda row: float(row[2]))
+    assert ["".join(row[3:]) for row in rows] == ["FFF", "TFF", "FFT", "FTT", "FTF", "TFT", "TTT", "TTT"]
+
+
+def test_exports_of_two_runs_are_never_mixed(cli, refused):
+    frames = [bulk("C", a=a) for a in np.linspace(3.5, 3.6, 3)]
+    ase.io.write("in.xyz", frames)
+    cli("eval in.xyz -o out.xyz --export new")
+    Path("new/mine.cif").write_text("mine")
+    before = {path: path.read_bytes() for path in Path().rglob("*.*")}
+    refused("eval in.xyz@:2 -o out.xyz --export new --overwrite", "left among the new ones: new/2-in.cif")
+    refused("eval in.xyz -o out.xyz --export new --export-format poscar --overwrite", "new/0-in.cif and 2 more")
+    assert {path: path.read_bytes() for path in Path().rglob("*.*")} == before
+    frames[1].symbols = "U2"
+    ase.io.write("in.xyz", frames)
+    cli("eval in.xyz -o out.xyz --export new --overwrite", 2)
+    assert sorted(path.name for path in Path("new").iterdir()) == ["0-in.cif", "2-in.cif", "mine.cif"]
+    cli("eval in.xyz -o out.xyz --export new --export-format poscar --resume", 2)
+    assert len(list(Path("new").iterdir())) == 5
 
 
 def test_a_folder_of_2000_cifs_takes_about_the_memory_of_one_of_200(cli, monkeypatch, calculator):

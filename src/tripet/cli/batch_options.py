@@ -20,9 +20,12 @@ def run_batch_command(arguments: argparse.Namespace, settings: RelaxSettings | N
     check_suffix(arguments.table, ".csv")
     if arguments.export_format and not arguments.export:
         raise InputError("--export-format needs --export")
-    with start_session(arguments, *filter(None, (arguments.table, plot)), folder=arguments.export) as session:
+    kind = arguments.export_format or "cif"
+    with start_session(
+        arguments, arguments.table, plot, export=arguments.export and (arguments.export, kind)
+    ) as session:
         from tripet.runs.batches import run_batches
         from tripet.runs.digests import Digests
 
-        digests = Digests(arguments.table, arguments.export, arguments.export_format or "cif", plot)
+        digests = Digests(arguments.table, arguments.export, kind, plot)
         return run_batches(session, settings, digests)

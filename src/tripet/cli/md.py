@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError("--plot needs --log")
     check_suffix(arguments.log, ".csv")
     check_suffix(arguments.plot, *PLOT_SUFFIXES)
-    with start_session(arguments, *filter(None, (arguments.log, arguments.plot))) as session:
+    with start_session(arguments, arguments.plot, log=arguments.log) as session:
         from tripet.runs.dynamics import RunOptions, run_dynamics
 
         options = RunOptions(bool(arguments.each_frame), arguments.log, arguments.log_interval, arguments.plot)

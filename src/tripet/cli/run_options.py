@@ -4,7 +4,7 @@ import argparse
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -104,9 +104,12 @@ def _add_result_options(parser: argparse.ArgumentParser) -> None:
 
 
 def start_session(
-    arguments: argparse.Namespace, *other_outputs: Path, folder: Path | None = None
+    arguments: argparse.Namespace,
+    *derived: Path | None,
+    log: Path | None = None,
+    export: tuple[Path, str] | None = None,
 ) -> AbstractContextManager["Session"]:
-    """`folder` is one that the run will fill."""
+    """`derived` are the files to be made from the finished output. `export` is a folder and a format."""
     from tripet.files.inputs import Inputs
     from tripet.files.labels import LabelKeys
     from tripet.files.output import Destination
@@ -121,11 +124,18 @@ def start_session(
         arguments.overwrite,
         arguments.resume,
         arguments.save_every,
+        [path for path in derived if path],
     )
     # Before torch and the model, which take seconds to load.
-    destination.check(*other_outputs)
-    if folder:
+    destination.check(*filter(None, (log, *derived)))
+    if export:
+        from tripet.files.export import export_names
+        from tripet.files.leftovers import old_exports
+
+        folder, kind = export
         destination.check_folder(folder)
+        old = old_exports(folder, export_names(inputs, kind), any_format=arguments.resume)
+        destination = replace(destination, derived=[*destination.derived, *old])
     model = model_settings(arguments) | {"rotational_average_order": arguments.rotational_average}
     model |= {name: getattr(arguments, name) for name in ("precision", "features", "non_conservative")}
     given = {name for name, value in vars(arguments).items() if value is not None}

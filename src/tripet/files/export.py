@@ -2,23 +2,29 @@
 
 import csv
 import io
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import ase.io
+import numpy as np
 from ase import Atoms
-from ase.constraints import FixAtoms, FixScaled
+from ase.constraints import FixedLine, FixedPlane, FixScaled
 from ase.io.formats import get_compression
 
 from tripet.atomic import replacing
 from tripet.errors import InputError
+from tripet.files.inputs import Inputs
+from tripet.motion.freedom import move_mask
 from tripet.motion.symmetry import space_group
 
 TABLE_COLUMNS = (
     *("source_file", "source_frame", "source_index", "formula", "atoms", "energy_eV", "energy_per_atom_eV"),
     *("volume_A3", "space_group", "converged", "energy_uncertainty_eV"),
 )
+_ANGLE = 1e-4
+"""In radians: a cell vector that is this close to a free direction lies along it."""
 
 
 def table_row(atoms: Atoms, symprec: float) -> list[Any]:
@@ -44,12 +50,24 @@ def as_csv(rows: Iterable[Iterable[Any]]) -> str:
     return text.getvalue()
 
 
-def export(atoms: Atoms, folder: Path, kind: str, digits: int, overwrite: bool) -> None:
-    """`kind` is "cif" or "poscar". The name begins with the `source_index`, so that no two are alike."""
+def export_names(inputs: Inputs, kind: str) -> Iterator[str]:
+    """Of the files that a run makes if no structure fails."""
+    sources = [origin.source_file for origin, _ in inputs]
+    for index, source in enumerate(sources):
+        yield _export_name(index, len(sources), source, kind)
+
+
+def _export_name(index: int, count: int, source: str, kind: str) -> str:
+    """It begins with the index, so that no two are alike."""
+    stem = re.sub(r"\s", " ", Path(get_compression(source)[0]).stem[:50])
+    return f"{index:0{len(str(count - 1))}}-{stem}.{'cif' if kind == 'cif' else 'vasp'}"
+
+
+def export(atoms: Atoms, folder: Path, kind: str, count: int, overwrite: bool) -> None:
+    """`kind` is "cif" or "poscar", and `count` the number of structures in the run."""
     if not len(atoms) or (atoms.cell.rank < 3 and (kind == "poscar" or atoms.pbc.any())):
         raise InputError(f"a {kind.upper()} file needs atoms in a cell with three vectors")
-    stem = Path(get_compression(str(atoms.info.get("source_file", "structure")))[0]).stem[:50]
-    name = f"{atoms.info['source_index']:0{digits}}-{stem}.{'cif' if kind == 'cif' else 'vasp'}"
+    name = _export_name(atoms.info["source_index"], count, str(atoms.info.get("source_file", "structure")), kind)
     bare = Atoms(atoms.numbers, atoms.positions, cell=atoms.cell, pbc=atoms.cell.rank == 3)
     if bare.cell.handedness < 0:
         # The same lattice. A CIF has only lengths and angles, and would hold the mirror image.
@@ -58,5 +76,28 @@ def export(atoms: Atoms, folder: Path, kind: str, digits: int, overwrite: bool) 
         if kind == "cif":
             ase.io.write(draft, bare, "cif")
         else:
-            bare.constraints = [c for c in atoms.constraints if isinstance(c, FixAtoms | FixScaled)]
+            bare.constraints = _selective_dynamics(atoms)
             ase.io.write(draft, bare, "vasp", direct=True, sort=True)
+
+
+def _selective_dynamics(atoms: Atoms) -> list[FixScaled]:
+    """The same freedom as the constraints on single atoms leave, in terms of the cell's vectors."""
+    if not atoms.constraints:
+        return []
+    vectors, normals = (rows / np.linalg.norm(rows, axis=1)[:, None] for rows in (atoms.cell, atoms.cell.reciprocal()))
+    # For each atom, a matrix whose range is the directions that it may not take.
+    held = ~move_mask(atoms)[:, None] * np.eye(3)
+    for constraint in atoms.constraints:
+        if isinstance(constraint, FixScaled):
+            held[constraint.index] += normals[constraint.mask].T @ normals[constraint.mask]
+        elif isinstance(constraint, FixedPlane | FixedLine):
+            along = np.outer(constraint.dir, constraint.dir)
+            held[constraint.index] += along if isinstance(constraint, FixedPlane) else np.eye(3) - along
+    fixed = np.einsum("vi,aij,vj->av", vectors, held, vectors) > _ANGLE**2
+    if (askew := fixed.sum(axis=1) != np.linalg.matrix_rank(held, tol=_ANGLE**2, hermitian=True)).any():
+        raise InputError(
+            f"atom {askew.argmax()} is free in directions that are not the cell's vectors, which selective dynamics "
+            "cannot express; change its constraint, or export as CIF"
+        )
+    masks = [mask for mask in np.unique(fixed, axis=0) if mask.any()]
+    return [FixScaled(np.flatnonzero((fixed == mask).all(axis=1)), mask) for mask in masks]

@@ -4,7 +4,7 @@ import os
 import sys
 import time
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from io import BytesIO, FileIO
@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tripet.errors import InputError
-from tripet.files.restart import Restart, restart_path_of
+from tripet.files.leftovers import refuse_leftovers, replicas_beside, trajectory_paths
+from tripet.files.restart import LOG, Restart, restart_path_of
 
-OUTPUT, LOG = "output", "log"
-"""The names of streams. Those of replicas are their numbers."""
 _HASHED = {
     "input": "different; the files, their contents, their order and the frames picked with @ must all be the same",
     "model": "one with other weights",
@@ -40,6 +39,8 @@ class Destination:
     overwrite: bool
     resume: bool
     save_seconds: float
+    derived: Sequence[Path] = ()
+    """What is made from the finished output, such as a table. With `overwrite`, these go with the old output."""
 
     @property
     def restart_path(self) -> Path:
@@ -78,6 +79,26 @@ class Destination:
         if not (self.overwrite or self.restart_path.exists()):
             raise InputError(f"cannot resume {path}: {self.restart_path} is missing")
 
+    def _leftovers(self, paths: list[Path], is_dynamics: bool) -> list[Path]:
+        """The frames of an earlier run to this output, in other files than `paths`."""
+        earlier, ours = {self.path}, set(paths)
+        try:
+            if self.restart_path.exists():
+                count = len(Restart.read(self.restart_path).streams.keys() - {LOG})
+                earlier.update(trajectory_paths(self.path, count).values())
+        except InputError:
+            if not self.overwrite:
+                raise
+        if is_dynamics:
+            earlier.update(replicas_beside(self.path, ours | earlier))
+        return sorted(path for path in earlier - ours if path.exists())
+
+    def _check_owners(self, paths: list[Path]) -> None:
+        """`--overwrite` gives leave to replace the run that it names, and no other."""
+        for path in paths:
+            if path != self.path and path.exists() and restart_path_of(path).exists():
+                raise InputError(f"{path} is another run's output; move it away, or choose another output")
+
     @contextmanager
     def open(
         self, settings: dict[str, Any], streams: Mapping[str, Stream], given: Collection[str] = ()
@@ -85,14 +106,19 @@ class Destination:
         """`given` names the settings that the user chose. The first stream's file holds the lock."""
         paths = [stream.path for stream in streams.values()]
         self.check(*paths)
+        self._check_owners(paths)
         was_there = any(stream.path.exists() for name, stream in streams.items() if name != LOG)
         is_new, output = not paths[0].exists(), None
         with FileIO(str(paths[0]), "a") as file:
             _lock(file)
             try:
                 output = Output(self, streams, settings)
+                # Only now, so that of two runs that start together, one sees the other's first file.
+                leftovers = self._leftovers(paths, settings.get("command") == "md")
                 if self.resume and self.restart_path.exists():
-                    output.resume(was_there, given)
+                    output.resume(was_there, bool(leftovers), given)
+                if output.resumed_state is None:
+                    refuse_leftovers(leftovers, "output")
                 yield output
             finally:
                 if is_new and not (output and output.started):
@@ -143,14 +169,14 @@ class Output:
             self._restart.write(self._destination.restart_path)
         self._saved_at = time.monotonic()
 
-    def resume(self, was_there: bool, given: Collection[str]) -> None:
+    def resume(self, was_there: bool, has_leftovers: bool, given: Collection[str]) -> None:
         """Take up the restart file, unless the frames are gone. Nothing may be cut that the run did not write."""
         filled = [name for name, stream in self._streams.items() if stream.path.exists() and stream.path.stat().st_size]
-        if not (was_there or filled):
+        if not (was_there or filled or has_leftovers):
             return
         restart = Restart.read(self._destination.restart_path)
         had_frames = any(size for name, (size, _) in restart.streams.items() if name != LOG)
-        is_gone = set(filled) <= {LOG} and (had_frames or not was_there)
+        is_gone = set(filled) <= {LOG} and (had_frames or not was_there) and not has_leftovers
         for name, value in () if is_gone else self._restart.settings.items():
             if (before := restart.settings.get(name)) != value and (name in given or name not in restart.implied):
                 was = _HASHED.get(name, f"{before}, and is now {value}")
@@ -171,6 +197,9 @@ class Output:
                 self.started = True
                 for each in self._streams:
                     self._cut(each)
+                if self._destination.overwrite:
+                    for path in self._destination.derived:
+                        path.unlink(missing_ok=True)
             yield
         except OSError as error:
             advice = "fix that"

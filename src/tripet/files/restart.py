@@ -14,6 +14,8 @@ from tripet.errors import InputError
 from tripet.files.restart_1 import from_format_1
 
 VERSION = 2
+OUTPUT, LOG = "output", "log"
+"""The names of streams. Those of replicas are their numbers."""
 
 
 def restart_path_of(output: Path) -> Path:
@@ -39,7 +41,7 @@ class Restart:
             if version in (1, VERSION):
                 return cls(**from_format_1(contents) if version == 1 else contents)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"{path} is damaged, or is not a tripet restart file") from error
+            raise InputError(f"{path} is damaged, or is not a tripet restart file; --overwrite replaces it") from error
         raise InputError(f"{path} has restart format {version}, and this tripet reads up to {VERSION}; upgrade tripet")
 
     def write(self, path: Path) -> None:

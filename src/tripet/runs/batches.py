@@ -13,8 +13,9 @@ from tripet.errors import BAD_INPUT
 from tripet.files.contents import describe, describe_many
 from tripet.files.inputs import Origin
 from tripet.files.needs import Need
-from tripet.files.output import OUTPUT, Output, Stream
+from tripet.files.output import Output, Stream
 from tripet.files.reading import Entry, read_structure
+from tripet.files.restart import OUTPUT
 from tripet.files.unsaved import continues_frames
 from tripet.motion.settings import RelaxSettings
 from tripet.motion.symmetry import space_group

@@ -56,7 +56,7 @@ def make_digests(session: "Session", digests: Digests, count: int) -> bool:
         output = stack.enter_context(session.destination.path.open(encoding="utf-8"))
         frames = split_frames(output) if digests.table or digests.export or digests.compares else iter(())
         parcels = in_parcels(enumerate(frames), PARCEL_ATOMS)
-        digest = partial(_digest, digests, session.label_keys, len(str(count - 1)), overwrite)
+        digest = partial(_digest, digests, session.label_keys, count, overwrite)
         for part in session.workers.map(digest, parcels):
             if digests.table:
                 table.write(part.rows)
@@ -89,12 +89,12 @@ def make_digests(session: "Session", digests: Digests, count: int) -> bool:
     return is_whole
 
 
-def _digest(digests: Digests, keys: LabelKeys, digits: int, overwrite: bool, frames: dict[int, FrameText]) -> _Part:
+def _digest(digests: Digests, keys: LabelKeys, count: int, overwrite: bool, frames: dict[int, FrameText]) -> _Part:
     structures, problems = [frame.parse() for frame in frames.values()], []
     if digests.export:
         for atoms in structures:
             try:
-                export(atoms, digests.export, digests.export_format, digits, overwrite)
+                export(atoms, digests.export, digests.export_format, count, overwrite)
             except InputError as error:
                 problems.append(f"structure {atoms.info['source_index']} was not exported: {error}")
     rows = as_csv(table_row(atoms, digests.symprec) for atoms in structures) if digests.table else ""

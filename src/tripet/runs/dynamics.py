@@ -14,10 +14,12 @@ from ase import Atoms
 from tripet.errors import BAD_INPUT, InputError
 from tripet.files.contents import describe, describe_many
 from tripet.files.frames import Frame, drop_fields, format_frames
+from tripet.files.leftovers import trajectory_paths
 from tripet.files.log import continues_log, log_header, log_rows, plot_log
 from tripet.files.needs import Need
-from tripet.files.output import LOG, OUTPUT, Output, Stream
+from tripet.files.output import Output, Stream
 from tripet.files.reading import parse, parse_frame
+from tripet.files.restart import LOG, OUTPUT
 from tripet.files.unsaved import continues_frames
 from tripet.motion.integrator import PEAK_UNCERTAINTIES, thermodynamics
 from tripet.motion.settings import MOST_REPLICAS, MDSettings
@@ -48,7 +50,7 @@ def run_dynamics(session: Session, settings: MDSettings, steps: int, options: Ru
     for start in starts:
         if isinstance(start, Atoms):
             drop_fields(start, session.label_keys)
-    paths = _trajectory_paths(session.destination.path, settings.replica_count(len(starts)))
+    paths = trajectory_paths(session.destination.path, settings.replica_count(len(starts)))
     with ExitStack() as stack:
         stack.enter_context(session.deferring_signals())
         if team.leads:
@@ -89,13 +91,6 @@ def _read_starts(session: Session, settings: MDSettings, each_frame: bool) -> li
         except InputError as error:
             starts.append(error)
     return starts
-
-
-def _trajectory_paths(path: Path, count: int) -> dict[str, Path]:
-    """By the names of their streams, in the replicas' order."""
-    if count == 1:
-        return {OUTPUT: path}
-    return {str(index): path.with_stem(f"{path.stem}-{index:0{len(str(count - 1))}}") for index in range(count)}
 
 
 def _streams(paths: dict[str, Path], interval: int, log: Path | None) -> dict[str, Stream]:
