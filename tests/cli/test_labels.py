@@ -155,6 +155,7 @@ def test_labels_come_in_ev_and_angstrom(text, keys):
         (f"stress={nine(STRESS)} stress_unit=kbar", {"forces"}, "problems", "stress_unit=kbar"),
         ("energy=1 energy_unit=hartree", {"energy"}, "problems", "force_unit="),
         ("energy=1 units=kcal/mol", {"energy"}, "problems", "force_unit="),
+        ("energy=1 energy_unit=a.u.", {"energy"}, "problems", "force_unit="),
         ("energy=1 units=real", set(), "problems", "units=real"),
         ("force_unit=hartree", set(), "problems", "force_unit=hartree"),
     ],

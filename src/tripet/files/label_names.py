@@ -14,12 +14,13 @@ PREFIX = "input_"
 
 _PLURALS = re.compile(r"(?<=energ)ies|(?<=stress)es|(?<=force)s|(?<=virial)s|(?<=gradient)s|(?<=unit)s")
 _KIND = re.compile(r".*(energy|force|stress|virial|grad)(?:ient|s)?(?![a-z])(.*)")
-_SHORT = re.compile(r"(?:ref_|dft_)?(?:(e|e_?tot|e_?pot|toten)|f)(?:_ref|_dft)?")
+_SHORT = re.compile(r"(?:ref_|dft_)?(?:(e|e_?tot|e_?pot|toten)|f[xyz]?)(?:_ref|_dft)?")
 _USUAL = re.compile(r"(?:(ref|dft)_?)?(?:free_energy|energy|force|stress|virial)(?:_(ref|dft))?")
 _UNIT = re.compile(r"unit_(.+)|(.*?)_?unit")
 _WEIGHT = re.compile(r"(?:config_)?(?:weight_(.+)|(.*?)_?weight)")
 _NO_LABEL = re.compile(
-    r"cut|(?<![a-z])tol|thr|conv|criteri|sigma|field|constant|mask|applied|external|kinetic|conserved|uncertaint|_std"
+    r"cut|(?<![a-z])tol|thr|conv(?!erged)|criteri|sigma$|field$|constant|mask|applied|external"
+    r"|kinetic|conserved|uncertaint|_std"
 )
 """Settings of a calculation, and what describes a result without being one."""
 _OTHER_RESULT = re.compile(rf"(?i)(?:input_|ref_|dft_)+(?:{'|'.join(all_properties)})")

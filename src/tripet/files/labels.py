@@ -144,13 +144,16 @@ def _converted(quantity: str, field: _Field, homes: tuple[Mapping[str, Any], ...
 
 def _unit_size(field: _Field, info: Mapping[str, Any], atom_count: int) -> float:
     kind, words, statement = field.read.kind, field.unit, "the unit in its name"
+    is_settled = True
     for name in () if words else (*field.units, *field.energy_units):
         if name in field.units or names_other_energy(info[name]):
             words, statement = words_of(info[name]), f"{name.replace(PREFIX, '')}={info[name]}"
+            # Beside an energy in hartree, forces may be per bohr or per Å.
+            is_settled = name in field.units or kind == "energy" or (kind == "virial" and "atom" not in words)
             break
     is_per_atom = kind in ("energy", "virial") and ("atom" in words or "per_atom" in field.read.tail)
     size = size_of(tuple(word for word in words if word != "atom" or not is_per_atom), kind) if words else 1.0
-    if size is None:
+    if size is None or not is_settled:
         raise _UnusableError(
             f"{statement} does not settle its unit and sign; state them as in {kind}_unit={_EXAMPLES[kind]}", True
         )

@@ -16,7 +16,7 @@ from tripet.files.contents import describe, describe_many
 from tripet.files.frames import Frame, drop_fields, format_frames
 from tripet.files.leftovers import trajectory_paths
 from tripet.files.log import continues_log, log_header, log_rows, plot_log
-from tripet.files.needs import Need
+from tripet.files.needs import Need, needs_of_motion
 from tripet.files.output import Output, Stream
 from tripet.files.reading import parse, parse_frame
 from tripet.files.restart import LOG, OUTPUT
@@ -78,7 +78,7 @@ def run_dynamics(session: Session, settings: MDSettings, steps: int, options: Ru
 
 
 def _read_starts(session: Session, settings: MDSettings, each_frame: bool) -> list[Atoms | InputError]:
-    needs = session.needs | Need.MASSES
+    needs = session.needs | Need.MASSES | needs_of_motion(settings.ensemble == "npt")
     if settings.temperature is None or settings.keep_momenta:
         needs |= Need.VELOCITIES
     if not each_frame:

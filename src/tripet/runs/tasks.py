@@ -12,7 +12,7 @@ from tripet.errors import InputError
 from tripet.files.frames import Frame, drop_fields, format_frame, without_labels
 from tripet.files.inputs import Origin
 from tripet.files.labels import LabelKeys, has_labels
-from tripet.files.needs import Need
+from tripet.files.needs import Need, needs_of_motion
 from tripet.files.reading import Entry, parse
 from tripet.motion.extras import PER_ATOM, PER_STRUCTURE, UNCERTAINTIES
 from tripet.motion.settings import RelaxSettings
@@ -75,6 +75,7 @@ def starts_of(settings: RelaxSettings | None, structures: dict[int, Atoms]) -> t
 
 
 def prepare(settings: RelaxSettings | None, needs: Need, keys: LabelKeys, entries: dict[int, Entry]) -> Parcel:
+    needs |= needs_of_motion(settings.cell) if settings else Need.NOTHING
     structures, unread, elements = {}, dict[int, str](), set()
     for index, entry in entries.items():
         with _noting(unread, index):
