@@ -5,20 +5,41 @@ import ase.io
 import pytest
 from ase import units
 from ase.build import molecule
-from ase.constraints import FixAtoms, FixBondLengths, FixCartesian, FixCom, FixedLine, FixedPlane, FixScaled, Hookean
+from ase.constraints import (
+    FixAtoms,
+    FixBondLengths,
+    FixCartesian,
+    FixCom,
+    FixedLine,
+    FixedPlane,
+    FixInternals,
+    FixScaled,
+    Hookean,
+)
 
 from tripet.motion.freedom import degrees_of_freedom
 
 BAD = Path(__file__).parent / "data/bad"
 
 
-@pytest.mark.parametrize(
-    ("command", "name"), [("relax --fmax 0.2", "rigid_batch"), ("relax --fmax 0.2", "bad_index"), ("eval", "bad_index")]
-)
-def test_constraints_that_fail_cost_only_their_structure(cli, command, name):
-    (line,) = cli(f"{command} {BAD / name}.traj --model demo -o out.xyz", 2).err.splitlines()
+@pytest.mark.parametrize("command", ["relax --fmax 0.2", "eval"])
+def test_constraints_that_fail_cost_only_their_structure(cli, command):
+    (line,) = cli(f"{command} {BAD}/bad_index.traj --model demo -o out.xyz", 2).err.splitlines()
     assert "structure 1: its constraints cannot be applied" in line
     assert [atoms.info["source_index"] for atoms in ase.io.read("out.xyz", ":")] == [0, 2]
+
+
+def test_three_bonds_hold_a_nearly_straight_molecule(cli):
+    cli(f"relax {BAD}/rigid_batch.traj --fmax 0.2 --model demo -o out.xyz")
+    before, after = (ase.io.read(path, 1).get_all_distances() for path in (BAD / "rigid_batch.traj", "out.xyz"))
+    assert after == pytest.approx(before, abs=1e-9)
+
+
+def test_targets_that_cannot_be_met_are_refused_by_name(refused):
+    atoms = molecule("H2O")
+    atoms.constraints = FixInternals(bonds=[[1, [0, 1]], [1, [0, 2]], [3, [1, 2]]])
+    ase.io.write("in.traj", atoms)
+    refused("relax in.traj -o out.xyz", "no positions nearby satisfy FixInternals")
 
 
 def test_md_refuses_a_bad_index(refused):

@@ -4,7 +4,7 @@ import spglib
 import torch
 from ase import Atoms
 from ase.build import bulk, molecule
-from ase.constraints import FixAtoms, FixBondLengths, FixCartesian, FixedPlane, FixScaled, Hookean
+from ase.constraints import FixAtoms, FixBondLengths, FixCartesian, FixedLine, FixedPlane, FixScaled, Hookean
 from ase.filters import UnitCellFilter
 from ase.optimize import FIRE2
 from ase.spacegroup import crystal
@@ -47,8 +47,9 @@ def cloud(size, seed=0):
 def test_fire2_takes_the_steps_of_ase_under_constraints(tiny, cell):
     starts = [structure("chno_periodic") for _ in range(3)]
     starts[0].constraints = [FixAtoms([0]), FixCartesian([1, 2], [0, 1, 0])]
-    starts[1].constraints = [FixBondLengths([(0, 1)]), Hookean(2, 3, 3, 0.5)]
-    starts[2].constraints = [FixedPlane([0], [1, 1, 0]), FixScaled([1], [1, 0, 0])]
+    # ASE leaves out the virial of bonds and springs.
+    starts[1].constraints = [FixScaled([1])] if cell else [FixBondLengths([(0, 1)]), Hookean(2, 3, 3, 0.5)]
+    starts[2].constraints = [FixedPlane([0], [1, 1, 0]), FixedLine([1], [1, 0, 2])]
     options = {"cell": True, "pressure": 1} if cell else {}
     for atoms, relaxed in zip(starts, tripet.relax(starts, tiny, steps=8, **AS_ASE, **options), strict=True):
         atoms.calc = PETCalculator(tiny)

@@ -12,7 +12,7 @@ from tripet.motion.table import Table
 
 _IDENTITY = np.eye(3).ravel()
 _STRAINS = {"iso": _IDENTITY[None], "aniso": VOIGT_TO_MATRIX[:3], "full": VOIGT_TO_MATRIX}
-"""The strains that each barostat allows, flattened. They are orthogonal."""
+"""The strains that each barostat allows, flattened."""
 
 
 def piston_masses(sizes: np.ndarray, settings: MDSettings) -> np.ndarray:
@@ -27,8 +27,10 @@ class Barostat:
         self._state, self._segments, self._rate = state, segments, state["strain_rate"]
         self._half = settings.timestep * units.fs / 2
         self._pressure, self._decay = settings.pressure * units.GPa, decay(settings, settings.barostat_time)
-        strains = _STRAINS[settings.barostat]
-        projector = strains.T @ (strains / strains.sum(axis=1, keepdims=True))
+        # Each replica's strains are confined to the directions that cross no vacuum.
+        strained = replicas.per_structure["strained"][:, None]
+        strains = (strained @ _STRAINS[settings.barostat].reshape(-1, 3, 3) @ strained).reshape(len(strained), -1, 9)
+        projector = np.linalg.pinv(strains, rtol=1e-6) @ strains
         masses = piston_masses(replicas.sizes, settings)[:, None, None]
         # The kinetic tensor pushes the piston, and its trace, shared among the degrees of freedom, once more.
         coupling = np.eye(9) + np.outer(_IDENTITY, _IDENTITY) / replicas.per_structure["freedom"][:, None, None]

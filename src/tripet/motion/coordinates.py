@@ -57,12 +57,12 @@ class Coordinates:
     def free_stress(self, stress: Tensor) -> Tensor:
         """What is left beyond the pressure, along the strains that are allowed, as (B, 3, 3)."""
         symmetric = (stress @ self._to_matrix)[:, None].bmm(self._strain_projector).view(-1, 3, 3)
-        return symmetric.add(self._identity, alpha=self._settings.pressure * GPa) * self._strained
+        return symmetric.add(self._strained, alpha=self._settings.pressure * GPa)
 
     def forces(self, forces: Tensor, stress: Tensor, volumes: Tensor) -> tuple[Tensor, Tensor]:
         """From their free parts to the forces on the undeformed positions, and on the deformation."""
         deformation = self._start_inverse.bmm(self._residents.cells)
-        on_cell = inverse(deformation).mT.bmm(stress) * (self._strained * -volumes[:, None, None])
+        on_cell = inverse(deformation).mT.bmm(stress) * -volumes[:, None, None]
         return self._atoms.transform(forces, deformation.mT), on_cell
 
     def moved(self, positions: Tensor, cells: Tensor, shifts: Tensor, strains: Tensor) -> tuple[Tensor, Tensor]:

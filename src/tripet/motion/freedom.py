@@ -9,27 +9,20 @@ from ase import Atoms
 from ase.constraints import (
     ExternalForce,
     FixAtoms,
-    FixBondLengths,
     FixCartesian,
-    FixedLine,
-    FixedPlane,
-    FixInternals,
-    FixLinearTriatomic,
+    FixCartesianParametricRelations,
     FixScaled,
     Hookean,
+    MirrorForce,
+    MirrorTorque,
 )
-from ase.geometry import find_mic
-from ase.io.jsonio import encode
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from tripet.errors import InputError, StructureError
+from tripet.motion.equations import INTERNAL
+from tripet.motion.rigid import RigidConstraints, is_rigid
 
 MASKS = FixAtoms | FixCartesian
 """The constraints that `move_mask` expresses."""
-
-_ATOM_BY_ATOM = MASKS | FixScaled | FixedPlane | FixedLine
-_INTERNAL = FixBondLengths | FixInternals | FixLinearTriatomic | ExternalForce
 
 
 @contextmanager
@@ -72,7 +65,7 @@ def unanchored_axes(atoms: Atoms, mask: np.ndarray | None) -> np.ndarray:
     """The axes along which nothing holds the structure as a whole. `mask` is its `device_mask`."""
     if mask is not None:
         return np.asarray(mask.all(axis=0))
-    return np.full(3, all(isinstance(c, _INTERNAL) or _is_spring(c) for c in atoms.constraints))
+    return np.full(3, all(isinstance(c, INTERNAL) or is_pair_restraint(c) for c in atoms.constraints))
 
 
 def holds_momenta(constraint: Any) -> bool:
@@ -80,38 +73,41 @@ def holds_momenta(constraint: Any) -> bool:
     return not hasattr(constraint, "adjust_potential_energy")
 
 
+def is_pair_restraint(constraint: Any) -> bool:
+    """A force between two atoms, and not a spring to a point or a plane."""
+    return isinstance(constraint, ExternalForce | Hookean) and hasattr(constraint, "indices")
+
+
+def require_virials(atoms: Atoms) -> None:
+    """Refuse the constraints under which a cell would not relax to a minimum."""
+    for constraint in atoms.constraints:
+        name = type(constraint).__name__
+        if isinstance(constraint, FixCartesianParametricRelations):
+            reason = f"{name}, whose relations a strain would break"
+        elif is_rigid(constraint) or is_pair_restraint(constraint) or hasattr(constraint, "adjust_stress"):
+            continue
+        elif isinstance(constraint, Hookean):
+            reason = f"{name} to a point or a plane, which does not move with the cell"
+        else:
+            reason = f"{name}, whose forces have no known stress"
+        raise StructureError(f"--cell cannot honour {reason}; remove the constraint, or keep the cell fixed")
+
+
+def require_energies(atoms: Atoms) -> None:
+    """Refuse the constraints under which dynamics has no conserved energy and no temperature."""
+    for constraint in atoms.constraints:
+        if isinstance(constraint, MirrorForce | MirrorTorque):
+            name = type(constraint).__name__
+            raise StructureError(f"dynamics cannot honour {name}, whose forces have no energy; remove the constraint")
+
+
 def degrees_of_freedom(atoms: Atoms) -> int:
     """3N less those constrained. Unlike ASE's count, it removes each one once, however many constraints hold it."""
-    if not atoms.constraints:
-        return 3 * len(atoms)
+    if (mask := device_mask(atoms)) is not None:
+        return int(mask.sum())
     with blaming_constraints():
-        # For each atom, a matrix whose range is the directions that it may not take.
-        held, bonds, others = np.zeros((len(atoms), 3, 3)), [], {}
-        for constraint in atoms.constraints:
-            if isinstance(constraint, _ATOM_BY_ATOM):
-                probes = np.repeat(np.eye(3)[:, None], len(atoms), axis=1)
-                taken = probes - _allowed(atoms, constraint, probes)
-                held += np.einsum("iak,jak->aij", taken, taken)
-            elif isinstance(constraint, FixBondLengths):
-                bonds += constraint.pairs.tolist()
-            else:
-                others[encode(constraint.todict())] = _removed_by(atoms, constraint)
-        removed = np.linalg.matrix_rank(held, tol=1e-9, hermitian=True)
-        for group, rank in _bonded_ranks(atoms, np.arange(len(atoms))[bonds], held) if bonds else ():
-            removed[group], removed[group[0]] = 0, rank
-    return 3 * len(atoms) - int(removed.sum()) - sum(others.values())
-
-
-def _is_spring(constraint: Any) -> bool:
-    """Between two atoms, and not to a point or a plane."""
-    return isinstance(constraint, Hookean) and np.ndim(constraint.todict()["kwargs"]["a2"]) == 0
-
-
-def _allowed(atoms: Atoms, constraint: Any, probes: np.ndarray) -> np.ndarray:
-    allowed = probes.copy()
-    for momenta in allowed:
-        constraint.adjust_momenta(atoms, momenta)
-    return allowed
+        others = [c for c in atoms.constraints if holds_momenta(c) and not is_rigid(c)]
+        return RigidConstraints(atoms).freedom() - sum(_removed_by(atoms, constraint) for constraint in others)
 
 
 def _removed_by(atoms: Atoms, constraint: Any) -> int:
@@ -119,18 +115,7 @@ def _removed_by(atoms: Atoms, constraint: Any) -> int:
         return constraint.get_removed_dof(atoms)
     except NotImplementedError:
         size = atoms.positions.size
-        allowed = _allowed(atoms, constraint, np.eye(size).reshape(size, -1, 3))
-        return size - np.linalg.matrix_rank(allowed.reshape(size, size), tol=1e-6)
-
-
-def _bonded_ranks(atoms: Atoms, bonds: np.ndarray, held: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
-    """Each group of atoms that fixed bonds join, and the number of independent constraints on it."""
-    vectors, _ = find_mic(atoms.positions[bonds[:, 0]] - atoms.positions[bonds[:, 1]], atoms.cell, atoms.pbc)
-    _, labels = connected_components(coo_array((np.ones(len(bonds)), bonds.T), (len(atoms),) * 2), directed=False)
-    for label in np.unique(labels[bonds]):
-        group, inside = np.flatnonzero(labels == label), labels[bonds[:, 0]] == label
-        signs = (group == bonds[inside, :1]).astype(float) - (group == bonds[inside, 1:])
-        of_bonds = signs[:, :, None] * vectors[inside, None]
-        of_atoms = np.einsum("ab,aij->aibj", np.eye(len(group)), held[group])
-        rows = np.vstack([part.reshape(-1, 3 * len(group)) for part in (of_bonds, of_atoms)])
-        yield group, int(np.linalg.matrix_rank(rows, tol=1e-6))
+        probes = np.eye(size).reshape(size, -1, 3)
+        for momenta in probes:
+            constraint.adjust_momenta(atoms, momenta)
+        return size - np.linalg.matrix_rank(probes.reshape(size, size), tol=1e-6)

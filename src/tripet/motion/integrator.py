@@ -119,7 +119,7 @@ class Integrator:
         elif self.host:
             # The first half of RATTLE.
             moved = torch.addcmul(positions, momenta.addcmul_(forces, self._kick), self._drift)
-            self.host.adjust_move(self._geometry, Geometry(moved, cells.clone()))
+            self.host.adjust_move(self._geometry, Geometry(moved, cells.clone()), md=True)
             torch.div(moved - positions, self._drift, out=momenta)
             positions.copy_(moved)
         else:
@@ -171,8 +171,6 @@ class Integrator:
     def _langevin(self, noise: Tensor) -> None:
         momenta, gains = self._state["momenta"], self._state["square_gains"]
         gains.addcmul_(momenta, momenta, value=-1)
-        if self.host:
-            self.host.adjust_noise(self._geometry, noise.view(-1, 3))
         torch.add(noise.view(-1, 3), momenta, alpha=self._decay, out=momenta)
         if self.host:
             self.host.adjust_momenta(self._geometry, momenta)

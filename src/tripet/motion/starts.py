@@ -6,18 +6,21 @@ import numpy as np
 from ase import Atoms, units
 
 from tripet.errors import StructureError
+from tripet.motion.constraints import Constraints
 from tripet.motion.freedom import (
     blaming_constraints,
     degrees_of_freedom,
     device_mask,
-    holds_momenta,
     move_mask,
+    require_energies,
+    require_virials,
     unanchored_axes,
 )
 from tripet.motion.noise import generator, thermal_momenta
 from tripet.motion.settings import MDSettings, RelaxSettings
 from tripet.motion.symmetry import find_symmetry
 from tripet.motion.table import Table
+from tripet.motion.vacuum import strained_directions
 
 
 def single_point_start(atoms: Atoms) -> Table:
@@ -31,6 +34,11 @@ def relaxation_start(atoms: Atoms, settings: RelaxSettings) -> Table:
     size, positions, cell = len(atoms), atoms.positions, atoms.cell.array
     mask = device_mask(atoms, settings.cell)
     movable = np.ones((size, 3), dtype=bool) if mask is None else mask
+    if mask is None:
+        if settings.cell:
+            require_virials(atoms)
+        with blaming_constraints():
+            positions = Constraints(atoms).atoms.positions
     orbits, to_orbit, strain_projector = np.arange(size), np.tile(np.eye(3), (size, 1, 1)), np.eye(9)
     if settings.symmetry and mask is not None and (symmetry := find_symmetry(atoms, mask, settings.symprec)):
         orbits, to_orbit, strain_projector = symmetry.orbits, symmetry.to_orbit, symmetry.strain_projector
@@ -40,8 +48,11 @@ def relaxation_start(atoms: Atoms, settings: RelaxSettings) -> Table:
     floats_freely = size > 0 and not (settings.keep_torque or atoms.pbc.any()) and unanchored_axes(atoms, mask).all()
     per_structure = {"cells": cell, "periodic": atoms.pbc, "hosted": mask is None, "floats_freely": floats_freely}
     if settings.cell:
-        strained = _strained_axes(atoms)
-        per_structure |= {"strained": np.outer(strained, strained), "strain_projector": strain_projector}
+        if not atoms.pbc.any() or not size or not _has_volume(atoms):
+            raise StructureError("--cell needs atoms in a periodic cell that has a volume")
+        strained = strained_directions(atoms, is_compressed=settings.pressure > 0)
+        confined = (strained[:, None, :, None] * strained[:, None]).reshape(9, 9)
+        per_structure |= {"strained": strained, "strain_projector": strain_projector @ confined}
         per_structure["start_inverse"] = np.linalg.inv(cell)
     per_atom = {"positions": positions, "numbers": atoms.numbers, "movable": movable}
     per_atom |= {"orbits": orbits, "to_orbit": to_orbit}
@@ -49,21 +60,16 @@ def relaxation_start(atoms: Atoms, settings: RelaxSettings) -> Table:
 
 
 def _has_volume(atoms: Atoms) -> bool:
-    return bool(np.linalg.matrix_rank(np.nan_to_num(atoms.cell), rtol=1e-9) == 3)
-
-
-def _strained_axes(atoms: Atoms) -> np.ndarray:
-    """Only the directions that the periodic vectors span, which leaves a slab's vacuum alone."""
-    if not atoms.pbc.any() or not len(atoms) or not _has_volume(atoms):
-        raise StructureError("--cell needs atoms in a periodic cell that has a volume")
-    spanned = (np.abs(atoms.cell[atoms.pbc]) > 1e-9).any(axis=0)
-    if spanned.sum() != atoms.pbc.sum():
-        raise StructureError("--cell needs a slab to lie in a Cartesian plane, and a wire along an axis")
-    return spanned
+    cell = atoms.cell.array
+    if not np.isfinite(cell).all():
+        return False
+    longest, _, shortest = np.linalg.svdvals(cell)
+    return bool(shortest > 1e-9 * longest)
 
 
 def dynamics_start(atoms: Atoms, settings: MDSettings, replica: int) -> Table:
     """`resting` marks the axes along which the total momentum stays zero, and `freedom` counts what is left."""
+    require_energies(atoms)
     freedom, mask, masses = degrees_of_freedom(atoms), device_mask(atoms), atoms.get_masses()[:, None]
     _check_dynamics(atoms, settings, freedom)
     movable = np.ones((len(atoms), 3), dtype=bool) if mask is None else mask
@@ -82,12 +88,16 @@ def dynamics_start(atoms: Atoms, settings: MDSettings, replica: int) -> Table:
         resting &= np.abs(momenta.sum(axis=0)) <= 1e-6 * np.abs(momenta).sum()
     else:
         momenta -= resting * momenta.sum(axis=0) * masses / masses.sum()
-    with blaming_constraints():
-        for constraint in filter(holds_momenta, atoms.copy().constraints if mask is None else ()):
-            constraint.adjust_momenta(atoms, momenta)
-    per_atom = {"positions": atoms.positions, "momenta": np.where(movable, momenta, 0.0)}
+    positions = atoms.positions
+    if mask is None:
+        with blaming_constraints():
+            constraints = Constraints(atoms)
+            positions, momenta = constraints.atoms.positions, constraints.momenta(momenta)
+    per_atom = {"positions": positions, "momenta": np.where(movable, momenta, 0.0)}
     per_structure = {"index": replica, "cells": atoms.cell.array, "hosted": mask is None, "key": key}
     per_structure |= {"has_volume": _has_volume(atoms)}
+    if settings.ensemble == "npt":
+        per_structure["strained"] = strained_directions(atoms, is_compressed=True) if _has_volume(atoms) else np.eye(3)
     per_structure |= {"resting": resting, "freedom": freedom - resting.sum()}
     return Table.of_one(len(atoms), per_atom | {"masses": masses, "movable": movable}, per_structure)
 
@@ -103,4 +113,5 @@ def _check_dynamics(atoms: Atoms, settings: MDSettings, freedom: int) -> None:
     if settings.ensemble == "npt" and not atoms.pbc.all():
         raise StructureError("npt needs a cell that is periodic along all three axes")
     if settings.ensemble == "npt" and atoms.constraints:
-        raise StructureError("npt cannot honour the structure's constraints, because it scales every position; use nvt")
+        names = ", ".join(sorted({type(constraint).__name__ for constraint in atoms.constraints}))
+        raise StructureError(f"npt cannot honour constraints ({names}), because it scales every position; use nvt")
