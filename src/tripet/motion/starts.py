@@ -39,7 +39,7 @@ def relaxation_start(atoms: Atoms, settings: RelaxSettings) -> Table:
             require_virials(atoms)
         with blaming_constraints():
             positions = Constraints(atoms).atoms.positions
-    orbits, to_orbit, strain_projector = np.arange(size), np.tile(np.eye(3), (size, 1, 1)), np.eye(9)
+    orbits, to_orbit, strain_projector = np.arange(size), np.eye(3)[None].repeat(size, axis=0), np.eye(9)
     if settings.symmetry and mask is not None and (symmetry := find_symmetry(atoms, mask, settings.symprec)):
         orbits, to_orbit, strain_projector = symmetry.orbits, symmetry.to_orbit, symmetry.strain_projector
         if settings.cell:

@@ -1,6 +1,7 @@
 """Find a crystal's space group with spglib, and the projectors that keep it while it relaxes."""
 
 import warnings
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,13 +42,13 @@ def find_symmetry(atoms: Atoms, movable: np.ndarray, tolerance: float) -> Symmet
     dataset = _dataset(atoms, 8 * atoms.numbers + movable @ [1, 2, 4], tolerance)
     if not dataset or len(dataset.rotations) == 1:
         return None
-    # One operation for each rotation. The others differ from these by translations of the primitive lattice.
-    rotations, firsts = np.unique(dataset.rotations, axis=0, return_index=True)
+    rotations, shifts = _operations(dataset)
     cell = _symmetric_cell(atoms.cell.array, rotations)
     turns = np.linalg.inv(cell) @ rotations.mT @ cell
-    masks = np.unique(movable, axis=0)[:, None, None]
-    keeps_masks = (abs(turns * masks - masks.mT * turns) < 1e-6).all(axis=(0, 2, 3))
-    rotations, shifts, turns = rotations[keeps_masks], dataset.translations[firsts][keeps_masks], turns[keeps_masks]
+    if not movable.all():
+        masks = np.unique(movable, axis=0)[:, None, None]
+        keeps_masks = (abs(turns * masks - masks.mT * turns) < 1e-6).all(axis=(0, 2, 3))
+        rotations, shifts, turns = rotations[keeps_masks], shifts[keeps_masks], turns[keeps_masks]
 
     # A site is an atom of the primitive cell. Its copies are first laid exactly on the primitive lattice.
     scaled, sites = atoms.get_scaled_positions(wrap=False), dataset.mapping_to_primitive
@@ -70,6 +71,27 @@ def find_symmetry(atoms: Atoms, movable: np.ndarray, tolerance: float) -> Symmet
     return Symmetry(scaled @ cell, cell, targets.min(axis=0)[sites], to_orbit[sites], strain_projector)
 
 
+def _operations(dataset: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The crystal's rotations and their translations, in the fractional coordinates of the given cell.
+
+    The dataset's own list lacks those that do not map a supercell's lattice onto itself.
+    """
+    rotations, shifts = _standard_operations(dataset.hall_number)
+    # The cell's vectors are lattice vectors, which centring puts at halves or thirds of the standard cell's.
+    to_standard, origin = np.rint(6 * dataset.transformation_matrix) / 6, dataset.origin_shift
+    back = np.linalg.inv(to_standard)
+    return back @ rotations @ to_standard, (rotations @ origin + shifts - origin) @ back.T
+
+
+@cache
+def _standard_operations(hall_number: int) -> tuple[np.ndarray, np.ndarray]:
+    """One for each rotation. The others differ from these by translations of the primitive lattice."""
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        operations: Any = spglib.get_symmetry_from_database(hall_number)
+    rotations, firsts = np.unique(operations["rotations"], axis=0, return_index=True)
+    return rotations, operations["translations"][firsts]
+
+
 def _dataset(atoms: Atoms, kinds: np.ndarray, tolerance: float) -> Any:
     cell = atoms.cell.array
     # What the engine will refuse can crash or stall spglib.
@@ -78,10 +100,11 @@ def _dataset(atoms: Atoms, kinds: np.ndarray, tolerance: float) -> Any:
         return None
     if len(atoms) > _FEW_ATOMS:
         kinds = _split_by_surroundings(atoms, kinds, tolerance)
+    scaled = atoms.positions @ np.linalg.inv(cell) % 1
     # Depending on a global switch, spglib fails by raising, or by giving None and a warning about the switch.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         try:
-            return spglib.get_symmetry_dataset((cell, atoms.get_scaled_positions(), kinds), tolerance)  # type: ignore[arg-type]
+            return spglib.get_symmetry_dataset((cell, scaled, kinds), tolerance)  # type: ignore[arg-type]
         except spglib.SpglibError:
             return None
 

@@ -31,8 +31,6 @@ def strained_directions(atoms: Atoms, is_compressed: bool) -> np.ndarray:
     width = max(_VACUUM, 2 * covalent_radii[atoms.numbers].max() + _CLEARANCE)
     extended = _projector(_repeats(atoms, width))
     rank = round(extended.trace())
-    if rank == atoms.pbc.sum():
-        return periodic
     is_gas = is_compressed and not 0 < rank == round(_projector(_repeats(atoms, _CONTACT * width)).trace())
     return periodic if is_gas else extended
 
@@ -46,7 +44,7 @@ def _may_have_vacuum(atoms: Atoms) -> bool:
         cell = np.asarray(minkowski_reduce(cell, atoms.pbc)[0])
     normals = np.linalg.inv(cell) @ _PLANES
     heights = np.sort(atoms.positions @ normals % 1, axis=0)
-    gaps = np.diff(heights, axis=0, append=heights[:1] + 1).max(axis=0)
+    gaps = np.maximum((heights[1:] - heights[:-1]).max(axis=0, initial=0), heights[0] + 1 - heights[-1])
     if not (gaps**2 > _CLEARANCE**2 * (normals * normals).sum(axis=0)).any():
         return False
     # The engine will refuse a flat cell, or several atoms in each Å³, and they would stall the search.
