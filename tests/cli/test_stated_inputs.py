@@ -91,3 +91,32 @@ def test_velocities_of_no_unit_stop_only_a_run_that_starts_from_them(cli, refuse
 def test_atoms_far_apart_cost_no_frame(cli):
     cli(f"eval {INPUTS}/far.xyz --model demo -o out.xyz")
     assert [len(atoms) for atoms in ase.io.read("out.xyz", ":")] == [3, 2, 3]
+
+
+SILICON_CELL = (
+    "%BLOCK LATTICE_CART\n0 2.7 2.7\n2.7 0 2.7\n2.7 2.7 0\n%ENDBLOCK LATTICE_CART\n"
+    "%BLOCK POSITIONS_FRAC\nSi 0 0 0\nSi .25 .25 .28\n%ENDBLOCK POSITIONS_FRAC\n"
+)
+
+
+def test_castep_may_fix_all_ions_while_the_cell_relaxes(cli):
+    start = read_structure(saved("si.cell", f"{SILICON_CELL}FIX_ALL_IONS : true\n"))
+    cli("relax si.cell --cell --model demo -o out.xyz")
+    end = ase.io.read("out.xyz")
+    assert abs(end.cell - start.cell).max() > 0.01
+    assert_close(end.get_scaled_positions(wrap=False), start.get_scaled_positions())
+
+
+@pytest.mark.parametrize(
+    ("keyword", "rows", "allowed", "forbidden"),
+    [
+        ("CELL_CONSTRAINTS", "1 1 0\n0 0 0", "md --ensemble nve --steps 0", "relax --cell"),
+        ("CELL_CONSTRAINTS", "1 1 0\n0 0 0", "relax --fmax 100", "md --ensemble npt --temperature 300 --steps 0"),
+        ("IONIC_CONSTRAINTS", "1 Si 1 1 0 0\n1 Si 2 -1 0 0", "eval", "relax"),
+        ("IONIC_CONSTRAINTS", "1 Si 1 1 0 0\n1 Si 2 -1 0 0", "eval", "md --ensemble nve --steps 0"),
+    ],
+)
+def test_a_constraint_stops_only_the_runs_that_would_break_it(cli, refused, keyword, rows, allowed, forbidden):
+    saved("si.cell", f"{SILICON_CELL}%BLOCK {keyword}\n{rows}\n%ENDBLOCK {keyword}\n")
+    refused(f"{forbidden} si.cell --model demo -o out.xyz", keyword)
+    cli(f"{allowed} si.cell --model demo -o out.xyz")
