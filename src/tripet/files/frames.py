@@ -22,6 +22,7 @@ _EXTRAS = {*PER_STRUCTURE, *PER_ATOM} - {"features"}
 """`features` may well be the user's own, so it counts as ours only beside other fields of a run."""
 _SOURCE_FIELDS = ("source_index", "source_file", "source_frame")
 _PREFIX = re.compile(r"^(?:input_)*")
+_WORD = re.compile(r"[\w./-]+")
 _MOMENT = ("step", "time", "replica", "kinetic_energy", "temperature")
 """Of a frame of dynamics. They stay true whichever model computes it again."""
 _RUN_FIELDS = {
@@ -147,7 +148,7 @@ def _words(array: np.ndarray) -> list[list[str]]:
 def _pair(item: tuple[str, Any]) -> str:
     """ASE's `key=value`, mended where its own reader would not get the value back."""
     key, value = item
-    if type(value) in (int, float) and key.isidentifier():
+    if (type(value) in (int, float) or (type(value) is str and _WORD.fullmatch(value))) and key.isidentifier():
         return f"{key}={value}"  # The same, but sooner.
     if isinstance(value, dict | list | tuple) or (isinstance(value, str) and re.match(r"_JSON\s", value)):
         value = f"_JSON {encode(value)}"

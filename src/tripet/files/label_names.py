@@ -60,8 +60,9 @@ def read_name(name: Any) -> Name:
 
 def is_common_unit(name: Any, value: Any) -> bool:
     """Whether the field gives the unit of every energy, force or stress, and so would seem to give that of ours."""
-    _, stem, role, *_ = read_name(name)
-    return role == "unit" and (stem in ("energy", "force", "stress") if stem else names_other_energy(value))
+    if (read := read_name(name)).role != "unit":
+        return False
+    return read.stem in ("energy", "force", "stress") if read.stem else names_other_energy(value)
 
 
 def belongs_to_labels(name: Any, value: Any) -> bool:

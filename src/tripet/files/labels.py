@@ -86,7 +86,7 @@ def labels_of(atoms: Atoms, keys: LabelKeys = USUAL_KEYS, is_output: bool = Fals
     for name, value in getattr(atoms.calc, "results", {}).items():
         homes[name in per_atom_properties][name] = value
     found: dict[str, Any] = dict.fromkeys(_KINDS)
-    fields, notes, problems = {}, [], []
+    fields, notes, problems = dict[str, str](), list[str](), list[str]()
     for quantity, (used, others) in _choices(tuple(homes[0]), tuple(homes[1]), keys, is_output).items():
         if not used and (key := getattr(keys, quantity)):
             notes.append(f"there is no field {key}, which --{quantity}-key names")

@@ -36,7 +36,9 @@ def title_fields(title: str) -> dict[str, Any]:
     if usual := _AS_ASE_WRITES.fullmatch(title):
         # ASE's parser takes a character at a time, which for these two is most of the time that a frame takes.
         fields = {"Lattice": np.array(usual[1].split(), dtype=float), "Properties": usual[2]}
-        return fields if usual[3] in (None, 'pbc="T T T"') else fields | _key_values(usual[3])
+        # A Lattice implies this, and it is slow to parse too.
+        rest = f" {usual[3] or ''}".removesuffix(' pbc="T T T"')
+        return fields | _key_values(rest) if rest.strip() else fields
     if "=" not in title:
         return {"comment": title, **dict(stated_in_text(title))} if title else {}
     fields = _key_values(title)

@@ -10,14 +10,13 @@ from pathlib import Path
 import numpy as np
 from ase import Atoms
 from ase.build import add_adsorbate, bulk, fcc111
-from vesin import NeighborList
 
 from tripet.errors import InputError, StructureError
 from tripet.files.labels import labels_of
 from tripet.files.reading import read_structure
 from tripet.structures.checks import checked_geometry
 from tripet.structures.packing import Structure
-from tripet.structures.search import refuse_coincident_atoms
+from tripet.structures.search import find_candidates, refuse_coincident_atoms
 from tripet.validate.documents import Data
 
 _CHARGE_AND_SPIN = ("charge", "spin", "spin_multiplicity")
@@ -96,9 +95,10 @@ class Frame:
 
 def close_pairs(atoms: Atoms, reach: float) -> list[np.ndarray]:
     """The centre, the neighbour and the vector of each ordered pair."""
-    search = NeighborList(cutoff=reach, full_list=True)
-    centres, others, vectors = search.compute(atoms.positions, atoms.cell.complete().array, atoms.pbc, "ijD")
-    return [centres.astype(int), others.astype(int), vectors]
+    positions, lattice = atoms.positions, atoms.cell.array * atoms.pbc[:, None]
+    found = find_candidates(positions, lattice, reach)
+    centres = np.repeat(np.arange(len(atoms)), found.counts)
+    return [centres, found.neighbors, positions[found.neighbors] - positions[centres] + found.shifts @ lattice]
 
 
 def by_composition(frames: Sequence[Frame], indices: Iterable[int]) -> dict[str, list[int]]:
