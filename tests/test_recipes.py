@@ -1,4 +1,4 @@
-"""The recipe that needs metatrain. tests/test_docs.py runs the others."""
+"""The recipes give the right science. tests/test_docs.py only runs those that need no metatrain."""
 
 import re
 import shutil
@@ -8,23 +8,40 @@ import numpy as np
 import pytest
 from ase.calculators.emt import EMT
 from oracle import checkpoint_path, structure
-from test_docs import ROOT, run
+from test_docs import ROOT, examples, run
 
 import tripet
+from tripet.errors import ModelError
+
+PAGE = ROOT / "docs/recipes.md"
 
 
-def test_fine_tuning(tmp_path):
+def test_the_elastic_constants_of_silicon_are_those_with_relaxed_atoms():
+    """With the atoms held, C44 is 72.9 GPa."""
+    imports, *recipes = (code for _, code in examples(PAGE))
+    variables = {}
+    exec(imports + next(code for code in recipes if "C44" in code), variables)
+    assert variables["elastic"][3, 3] == pytest.approx(49.5, abs=0.1)
+
+
+def test_fine_tuning_starts_from_the_base_models_forces(tmp_path):
     upet = pytest.importorskip("upet.calculator")
-    shutil.copy(checkpoint_path("solver"), tmp_path / "base.ckpt")
+    base = tripet.load(shutil.copy(checkpoint_path("solver"), tmp_path / "base.ckpt"))
+    assert base.checkpoint.targets["energy"].scales[0] != 1
     frames = [structure("water_24")[:3] for _ in range(5)]
     for seed, atoms in enumerate(frames):
         atoms.rattle(0.05, seed)
         atoms.calc = EMT()
         atoms.get_forces()
     ase.io.write(tmp_path / "labelled.xyz", frames)
-    script = re.search(r'title="fine-tuning"\n(.*?)^```', (ROOT / "docs/recipes.md").read_text(), re.DOTALL | re.M)[1]
+    script = re.search(r'title="fine-tuning"\n(.*?)^```', PAGE.read_text(), re.DOTALL | re.MULTILINE)[1]
     run(["bash", "-euc", script], tmp_path, OMP_NUM_THREADS="1")
     assert tripet.load(tmp_path / "tuned.ckpt").variant == "mine"
     theirs = upet.UPETCalculator(checkpoint_path=str(tmp_path / "tuned.ckpt"), variants={"energy": "mine"})
     predicted = ase.io.read(tmp_path / "predicted.xyz")
     np.testing.assert_allclose(predicted.get_forces(), theirs.get_forces(predicted), atol=1e-3)
+    # The recipe's two small steps have moved the forces only a little.
+    before = base.evaluate([predicted])[0].forces
+    assert np.linalg.norm(predicted.get_forces() - before) < 0.05 * np.linalg.norm(before)
+    with pytest.raises(ModelError, match="TorchScript"):
+        tripet.load(tmp_path / "tuned.pt")
