@@ -2,9 +2,11 @@
 
 import os
 import resource
+import socket
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import psutil
@@ -127,6 +129,45 @@ def test_an_amd_card_takes_plain_torch(monkeypatch):
         selection.select_arithmetic("fp16x3", None, card)
 
 
+def pretend_cards(monkeypatch, visible, first_bus=0):
+    """This process is the second rank of its machine, and sees `visible` cards on consecutive buses."""
+
+    def properties(device):
+        return SimpleNamespace(pci_domain_id=0, pci_bus_id=first_bus + device.index, pci_device_id=0)
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+
+
+FIRST_RANKS_CARD = f"{socket.gethostname()} 0:0:0"
+
+
+@pytest.mark.parametrize(
+    ("device", "visible", "first_bus", "backend"),
+    [
+        ("cuda", 2, 0, "nccl"),
+        pytest.param("cuda", 1, 1, "nccl", id="one GPU a task"),
+        ("cuda", 1, 0, "gloo"),
+        ("cuda:0", 2, 0, "gloo"),
+        ("cpu", 2, 0, "gloo"),
+    ],
+)
+def test_ranks_use_nccl_unless_they_share_a_card(device, visible, first_bus, backend, monkeypatch):
+    pretend_cards(monkeypatch, visible, first_bus)
+    store = dist.HashStore()
+    store.set("tripet/card/0", FIRST_RANKS_CARD)
+    with (
+        patch.object(dist, "init_process_group", side_effect=InterruptedError) as start,
+        pytest.raises(InterruptedError),
+    ):
+        join_ranks(device, (store, 1, 2))
+    start.assert_called_once_with(backend, store=store, rank=1, world_size=2)
+
+
 @pytest.mark.parametrize(
     ("backends", "device", "cards", "wire"),
     [
@@ -140,18 +181,14 @@ def test_an_amd_card_takes_plain_torch(monkeypatch):
     ],
 )
 def test_ranks_send_from_where_the_users_group_can(backends, device, cards, wire, monkeypatch):
-    for module, name, answer in [
-        (dist, "is_initialized", True),
-        (dist, "get_backend_config", backends),
-        (dist, "get_rank", 1),
-        (dist, "get_world_size", 2),
-        (torch.cuda, "device_count", cards),
-        (torch.cuda, "current_device", 0),
-        (torch.cuda, "set_device", None),
-    ]:
-        monkeypatch.setattr(module, name, lambda *arguments, answer=answer: answer)
-    monkeypatch.setenv("LOCAL_RANK", "1")
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    def gather(names, own):
+        names[:] = FIRST_RANKS_CARD, own
+
+    pretend_cards(monkeypatch, cards)
+    answers = {"is_initialized": True, "get_backend_config": backends, "get_rank": 1, "get_world_size": 2}
+    for name, answer in answers.items():
+        monkeypatch.setattr(dist, name, lambda answer=answer: answer)
+    monkeypatch.setattr(dist, "all_gather_object", gather)
     assert join_ranks(device).wire == torch.device(wire)
 
 

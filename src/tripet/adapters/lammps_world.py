@@ -66,11 +66,10 @@ class World:
         # The ranks of earlier partitions, as `lmp -partition` makes them, take the earlier GPUs.
         earlier = self.lmp.extract_setting("universe_rank") - self.rank
         os.environ["LOCAL_RANK"] = str(earlier + hosts[: self.rank].count(host))
-        os.environ["LOCAL_WORLD_SIZE"] = str(hosts.count(host))
         if self._mpi is None:
             take_device(device)
         elif not dist.is_initialized():
-            join_ranks(device, store=self._meeting_place(hosts), rank=self.rank, world_size=self.size)
+            join_ranks(device, (self._meeting_place(hosts), self.rank, self.size))
         elif dist.get_world_size() != self.size:
             raise InputError(f"LAMMPS has {self.size} ranks, but torch's process group has {dist.get_world_size()}")
 

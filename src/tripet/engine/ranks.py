@@ -3,6 +3,7 @@
 import atexit
 import hashlib
 import os
+import socket
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,16 +24,23 @@ class Ranks:
     """Where a tensor must be to be sent."""
 
 
-def join_ranks(device: str | torch.device | None = None, **rendezvous: Any) -> Ranks | None:
+def join_ranks(
+    device: str | torch.device | None = None, rendezvous: tuple["dist.Store", int, int] | None = None
+) -> Ranks | None:
     """Join the job's process group, or use the one that exists. None outside `torchrun`, unless given a `rendezvous`.
 
-    That holds arguments of `init_process_group`. NCCL refuses ranks that share a GPU, so they use gloo.
+    That is a store, this rank and the number of ranks. NCCL refuses ranks that share a GPU, so they use gloo.
     """
     if not (dist.is_initialized() or rendezvous or "WORLD_SIZE" in os.environ):
         return None
     chosen = take_device(device)
     if not dist.is_initialized():
-        dist.init_process_group("nccl" if _takes_own_card(device) and _has_card_for_each() else "gloo", **rendezvous)
+        store, rank, size = rendezvous or next(dist.rendezvous("env://"))
+        store.set(f"tripet/card/{rank}", _card_name(chosen))
+        cards = [store.get(f"tripet/card/{other}").decode() for other in range(size)]
+        dist.init_process_group(
+            "nccl" if _has_card_for_each(cards) else "gloo", store=store, rank=rank, world_size=size
+        )
         atexit.register(_leave)
     return Ranks(dist.get_rank(), dist.get_world_size(), chosen, _wire(chosen))
 
@@ -60,8 +68,10 @@ def _wire(device: torch.device) -> torch.device:
     backends = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
     if "cpu" not in backends:
         return device if device.type == "cuda" else _own_card()
-    is_direct = device.type == "cuda" and backends.get("cuda") == "nccl" and _has_card_for_each()
-    return device if is_direct else torch.device("cpu")
+    cards = [""] * dist.get_world_size()
+    if backends.get("cuda") == "nccl":
+        dist.all_gather_object(cards, _card_name(device))
+    return device if _has_card_for_each(cards) else torch.device("cpu")
 
 
 def _takes_own_card(device: str | torch.device | None) -> bool:
@@ -73,8 +83,16 @@ def _own_card() -> torch.device:
     return torch.device("cuda", local_rank % torch.cuda.device_count())
 
 
-def _has_card_for_each() -> bool:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
+def _card_name(device: torch.device) -> str:
+    """Empty for a CPU. An index would not do: with Slurm's `--gpus-per-task=1`, each rank's own card is `cuda:0`."""
+    if device.type != "cuda":
+        return ""
+    card: Any = torch.cuda.get_device_properties(device)  # Older releases of torch do not annotate the PCI address.
+    return f"{socket.gethostname()} {card.pci_domain_id}:{card.pci_bus_id}:{card.pci_device_id}"
+
+
+def _has_card_for_each(cards: list[str]) -> bool:
+    return all(cards) and len(set(cards)) == len(cards)
 
 
 def _leave() -> None:

@@ -76,7 +76,7 @@ def refuse_too_many_pairs(pairs: int, radius: float) -> None:
 
 def refuse_coincident_atoms(positions: np.ndarray, lattice: np.ndarray, structure: int | None = None) -> None:
     cell, _ = _reduced_cell(lattice)
-    periodic = lattice.any(axis=1)
+    periodic = np.any(lattice, axis=1)
     wraps = np.floor(positions @ np.linalg.inv(cell)) * periodic
     pairs, _ = half_pairs(positions - wraps @ cell, cell, periodic, 2 * COINCIDENT_DISTANCE)
     if len(pairs):
