@@ -6,6 +6,7 @@ from unittest.mock import patch
 import pytest
 from oracle import checkpoint_path
 
+from tripet.adapters.lammps_setup import plain_style
 from tripet.builtin import DEMO_MODEL
 from tripet.cli import main
 
@@ -34,3 +35,8 @@ def test_bad_input_prints_no_lines(arguments, message, capsys):
     assert main(f"lammps --model demo {arguments}".split()) == 2
     printed = capsys.readouterr()
     assert message in printed.err and not printed.out
+
+
+@pytest.mark.parametrize("suffix", ["", "/omp", "/kk", "/kk/device", "/kk/host", "/gpu", "/intel"])
+def test_a_style_is_known_under_any_accelerator(suffix):
+    assert plain_style(f"nvt/sllod{suffix}") == "nvt/sllod"

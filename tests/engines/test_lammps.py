@@ -3,7 +3,9 @@ import pytest
 
 lammps = pytest.importorskip("lammps").lammps
 
+import re
 import sys
+from pathlib import Path
 
 import ase.io
 import numpy as np
@@ -11,8 +13,9 @@ from ase import Atoms, units
 from ase.build import bulk, fcc111
 from engines import reference
 from engines.reference import CONDITIONED, FP32, assert_matches_ase, each_crystal, potential
-from lammps import LMP_STYLE_ATOM, LMP_STYLE_GLOBAL, LMP_TYPE_ARRAY, LMP_TYPE_VECTOR
+from lammps import LMP_STYLE_ATOM, LMP_STYLE_GLOBAL, LMP_TYPE_ARRAY, LMP_TYPE_SCALAR, LMP_TYPE_VECTOR
 
+import tripet
 from tripet.adapters.lammps import pet_forces
 from tripet.errors import InputError, StructureError
 
@@ -207,6 +210,71 @@ BOX = ("region box block 0 5 0 5 -0.5 0.5", "create_box 2 box")
 def test_refusals(commands, elements, message):
     with pytest.raises(InputError, match=message), pet_forces(start_lammps(*commands), elements, potential()):
         pass
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "compute asks all born/matrix numdiff 1e-4 virial",
+        "compute asks all group/group all",
+        "compute asks all pair zero",
+        "compute asks all pair/local eng",
+        "compute asks all stress/mop x center conf",
+        "compute asks all stress/cartesian x 1.0 NULL 0",
+        "compute asks all hma bath u",
+        "compute asks all fep/ta 300 xy 1.001",
+        "compute asks all pe pair",
+        "compute asks all pe/atom pair bond",
+        "compute asks all pressure NULL pair kspace",
+        "compute asks all stress/atom NULL pair",
+        "compute asks all centroid/stress/atom NULL pair",
+        "fix asks all numdiff 1 1e-4",
+        "fix asks all numdiff/virial 1 1e-4",
+        "fix asks all widom 1 1 1 29 300",
+        "fix asks all gcmc 1 1 0 1 1 300 -4 0",
+    ],
+)
+def test_what_asks_the_pair_style_alone_stops_the_run(command):
+    lmp, elements = loaded(reference.compressed(), first="atom_modify map yes")
+    named = rf"{command.split()[0]} asks \({command.split()[3]}\)"
+    with pytest.raises(InputError, match=named), pet_forces(lmp, elements, potential()):
+        lmp.commands_list(["fix bath all nvt temp 300 300 0.1", "velocity all create 300 1"])
+        # The ID belongs to something harmless in the first run.
+        lmp.commands_list(["compute asks all pe", "run 0", "uncompute asks", command, "run 5"])
+    assert lmp.extract_global("ntimestep") <= 1
+
+
+def test_keywords_that_include_the_model_or_leave_out_pairs_are_allowed():
+    lmp, elements = loaded(reference.compressed())
+    computes = ["pe pair fix", "pressure thermo_temp ke", "pe/atom pair fix", "stress/atom NULL pair fix", "pe bond"]
+    with pet_forces(lmp, elements, potential()):
+        lmp.commands_list([*(f"compute c{index} all {words}" for index, words in enumerate(computes)), "run 0"])
+        energy = lmp.extract_compute("c0", LMP_STYLE_GLOBAL, LMP_TYPE_SCALAR)
+    assert energy == pytest.approx(reference.calculator().get_potential_energy(reference.compressed()))
+
+
+def test_the_dynamical_matrix_is_the_models():
+    atoms = reference.compressed()
+    lmp, elements = loaded(atoms, first="atom_modify map yes")
+    with pet_forces(lmp, elements, potential()):
+        lmp.commands_list(["group one id 1", "dynamical_matrix one regular 1e-4 file matrix.txt"])
+    expected = tripet.hessian(atoms, potential(), indices=[0]) / atoms.get_masses()[0]
+    np.testing.assert_allclose(np.loadtxt("matrix.txt"), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("suffix", ["on", "off"])
+def test_the_fix_takes_no_suffix_and_later_commands_do(suffix, monkeypatch):
+    """This build has no KOKKOS, and no `external/omp`. So a fix that does have that suffix shows the setting."""
+    lmp, elements = loaded(reference.compressed(), first="package omp 1")
+    lmp.commands_list(["suffix omp", f"suffix {suffix}"])
+    command = lmp.command
+    monkeypatch.setattr(
+        lmp, "command", lambda line: command("fix with all nve" * ("external" in line)) or command(line)
+    )
+    with pet_forces(lmp, elements, potential()):
+        lmp.commands_list(["fix after all nve", "info fixes out overwrite fixes.txt"])
+    styles = dict(re.findall(r"(\S+), +style = (\S+),", Path("fixes.txt").read_text()))
+    assert (styles["with"], styles["after"]) == ("nve", "nve/omp" if suffix == "on" else "nve")
 
 
 def test_respa_is_refused():

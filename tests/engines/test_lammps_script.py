@@ -106,3 +106,46 @@ def test_a_refusal_ends_lmp_with_its_message(write_pet_in):
     outcome = run_lmp(reference.example("in.silicon").replace("include", "fix frozen all setforce 0 0 0\ninclude"))
     assert outcome.returncode == 1 and "Traceback" not in outcome.stderr
     assert "frozen (setforce) after" in outcome.stderr
+
+
+CRYSTAL = """
+units metal
+lattice diamond 5.43
+region box prism 0 2 0 2 0 1 0 0 0
+create_box 2 box
+create_atoms 1 box
+mass 1 28.085
+mass 2 12.011
+displace_atoms all random 0.05 0.05 0.05 7 units box
+include pet.in
+"""
+
+
+@pytest.mark.parametrize(
+    ("commands", "ranks", "message"),
+    [
+        ("pair_style zero 6.0\npair_coeff * *", 1, "pair_style hybrid zero"),
+        ("compute v all pressure NULL virial\ncompute b all born/matrix numdiff 1e-4 v", 2, "compute b (born/matrix)"),
+    ],
+)
+def test_a_run_that_would_miss_the_model_prints_no_number(commands, ranks, message, write_pet_in):
+    write_pet_in("--model", "demo", "--elements", "Si", "C")
+    outcome = run_lmp(f"{CRYSTAL}{commands}\nrun 0", ranks)
+    assert outcome.returncode != 0 and message in outcome.stderr and "TotEng" not in outcome.stdout
+
+
+def test_with_the_manuals_longer_cutoff_widom_sees_the_model_and_a_restart_alone_stops(write_pet_in):
+    write_pet_in("--model", "demo", "--elements", "Si", "C")
+    widom = """
+        fix w all widom 1 10 1 29 2000
+        fix md all nve
+        run 2
+        print $(f_w[1]) file mu.txt
+        write_restart state.restart
+        clear
+        read_restart state.restart
+        run 2
+    """
+    outcome = run_lmp(CRYSTAL + reference.example("lammps-cutoff") + widom)
+    assert np.loadtxt("mu.txt") == pytest.approx(-3.63, abs=0.01)
+    assert outcome.returncode != 0 and "All pair coeffs are not set" in outcome.stdout

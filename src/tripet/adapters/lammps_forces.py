@@ -6,11 +6,12 @@ import numpy as np
 from ase import Atoms
 from ase.data import atomic_numbers
 
-from tripet.adapters.lammps_minimize import per_atom_energy_request
-from tripet.adapters.lammps_setup import FIX, ONE_EV
+from tripet.adapters.lammps_guard import RunGuard
+from tripet.adapters.lammps_internals import fix_address, per_atom_energy_request
+from tripet.adapters.lammps_setup import FIX, ONE_EV, without_suffix
 from tripet.adapters.lammps_world import World
 from tripet.engine.potential import Potential
-from tripet.errors import InputError, StructureError
+from tripet.errors import StructureError
 
 _ENERGY, _FORCE, _VIRIAL, _COLUMNS = 0, slice(1, 4), slice(4, 10), 10
 """Of a row of results, in LAMMPS's units."""
@@ -39,10 +40,12 @@ class ModelForces:
 
     def add_fix(self) -> None:
         """LAMMPS can call it for as long as the `lammps` object lives."""
-        self._lmp.command(f"fix {FIX} all external pf/callback 1 1")
+        with without_suffix(self._world):
+            self._lmp.command(f"fix {FIX} all external pf/callback 1 1")
         self._lmp.command(f"fix_modify {FIX} energy yes virial yes")
         self._lmp.set_fix_external_callback(FIX, self._on_step)
-        self._request_energies = per_atom_energy_request(self._lmp, FIX)
+        fix = fix_address(self._lmp, FIX)
+        self._guard, self._request_energies = RunGuard(self._world, fix), per_atom_energy_request(self._lmp, fix)
         self._request_energies()
 
     def _on_step(
@@ -50,6 +53,7 @@ class ModelForces:
     ) -> None:
         if not self._has_failed:
             try:
+                self._guard.check()
                 self._request_energies()  # This may be the last step before a minimisation.
                 return self._report(*self._compute(count, ids, positions), forces)
             except BaseException as error:  # Ctrl-C too: ctypes would print it and go on with the last forces.
@@ -61,8 +65,6 @@ class ModelForces:
     def _compute(self, count: int, ids: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The whole system's row, and those of this rank's atoms."""
         lmp = self._lmp
-        if lmp.extract_global("respa_levels"):
-            raise InputError("run_style respa is not supported: it never calls fix external after the first step")
         local = np.empty((count, 5))
         if count:  # Otherwise LAMMPS may have no arrays.
             types, masks = (lmp.numpy.extract_atom(name)[:count] for name in ("type", "mask"))

@@ -21,7 +21,7 @@ def tripet_attach(pointer):
 """
 python tripet_attach invoke
 '''
-"""Under a hybrid style, `fix gcmc` and `widom` ask for the whole energy, not the pair style's."""
+"""Under a hybrid style, `fix gcmc` and `widom` ask for the whole energy, and a restart file cannot run by itself."""
 
 _attached: dict[str, Any] = {}
 """LAMMPS holds only a bare pointer to the callback, so its owner must stay alive. A loop reuses the potential."""

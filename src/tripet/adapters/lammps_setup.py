@@ -1,7 +1,8 @@
 """What a LAMMPS instance must be like before it takes a model's forces."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,7 +24,7 @@ _MAY_COME_FIRST = re.compile(
       | momentum(/chunk)? | recenter | oneway | wall/reflect | deposit | evaporate | property/atom | halt
       | langevin | viscous | gravity | indent | spring(/self)?   # These add to the forces without reading them.
       | wall/(harmonic|lj93|lj126|lj1043|morse|region)
-      ) (/omp)?""",
+      )""",
     re.VERBOSE,
 )
 """Fixes run in order, also as a run begins. These styles read no force or energy until all fixes have added theirs."""
@@ -41,7 +42,8 @@ def check_setup(world: World, elements: Sequence[str]) -> None:
     types = lmp.extract_global("ntypes")
     if isinstance(elements, str) or len(elements) != types or not set(elements) <= set(atomic_numbers):
         raise InputError(f"elements must list a chemical symbol for each of the {types} atom types, not {elements!r}")
-    earlier = takewhile(lambda fix: fix[0] != FIX, _fixes(world))  # A fix that is defined again keeps its place.
+    fixes = [(name, plain_style(style)) for kind, name, style in _styles(world) if kind == "fix"]
+    earlier = takewhile(lambda fix: fix[0] != FIX, fixes)  # A fix that is defined again keeps its place.
     if early := [f"{name} ({style})" for name, style in earlier if not _MAY_COME_FIRST.fullmatch(style)]:
         raise InputError(
             f"define fix {', '.join(early)} after the model: LAMMPS applies fixes in order, "
@@ -49,11 +51,38 @@ def check_setup(world: World, elements: Sequence[str]) -> None:
         )
 
 
-def _fixes(world: World) -> list[tuple[str, str]]:
-    """Each one's ID and style, in order. LAMMPS tells styles only in `info`, which its first rank writes."""
+def plain_style(style: str) -> str:
+    """Without the suffix of an accelerator package."""
+    return re.sub(r"/(gpu|intel|kk(/device|/host)?|omp|opt)$", "", style)
+
+
+def list_styles(world: World, info: Callable[..., None]) -> list[tuple[str, str, str]]:
+    """For each compute and then each fix, in order: which of the two it is, its ID, and its style.
+
+    LAMMPS tells styles only in the `info` command, which its first rank writes. `info` runs that, given its words.
+    """
     with TemporaryDirectory() as folder:
-        listing = Path(folder, "fixes")
-        world.lmp.command(f'info fixes out overwrite "{listing}"')
+        listing = Path(folder, "styles")
+        info("computes", "fixes", "out", "overwrite", str(listing))
         text = world.from_first(listing.read_text() if world.rank == 0 else "")
-    styles = dict(re.findall(r"(\S+), +style = (\S+),", text))
-    return [(name, styles.get(name, "of unknown style")) for name in world.lmp.available_ids("fix")]
+    rows = re.findall(r"^(Compute|Fix)\[.*\]: +(\S+), +style = (\S+),", text, re.MULTILINE)
+    return [(kind.lower(), name, style) for kind, name, style in rows]
+
+
+@contextmanager
+def without_suffix(world: World) -> Iterator[None]:
+    """Under `-sf kk` a new fix would be KOKKOS's version, which leaves the atoms' types on the GPU."""
+    # Every accelerator but `opt`, which has only pair styles, has its own `nve`. So that shows whether a suffix is on.
+    lmp = world.lmp
+    lmp.command("fix tripet_probe all nve")
+    is_on = any(style != "nve" for _, name, style in _styles(world) if name == "tripet_probe")
+    lmp.command("unfix tripet_probe")
+    if is_on:
+        lmp.command("suffix off")
+    yield
+    if is_on:
+        lmp.command("suffix on")
+
+
+def _styles(world: World) -> list[tuple[str, str, str]]:
+    return list_styles(world, lambda *words: world.lmp.command("info " + " ".join(f'"{word}"' for word in words)))
