@@ -221,6 +221,13 @@ def test_selective_dynamics_is_a_fixed_line_along_a_tilted_vector(demo):
     assert abs(one.calc.results["forces"][1] @ slab.cell[2]) < 1e-3 * slab.cell.lengths()[2]
 
 
+def test_a_bond_that_another_image_outruns_is_refused(demo):
+    atoms = bulk("Si", a=5.7)
+    atoms.constraints = c.FixBondLength(0, 1)
+    with pytest.raises(StructureError, match=r"FixBondLengths.*another image of atom 1.*repeat the cell"):
+        tripet.relax(atoms, demo, cell=True)
+
+
 @pytest.mark.parametrize("mirror", MIRRORS, ids=lambda mirror: type(mirror).__name__)
 def test_forces_without_an_energy_are_refused_by_name(mirror):
     atoms, name = bulk("Si", cubic=True), type(mirror).__name__

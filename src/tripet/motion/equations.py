@@ -87,6 +87,8 @@ class _Chains(NamedTuple):
     indices: np.ndarray
     images: np.ndarray
     """The cell vectors that are added to each atom. They never change, since positions are never wrapped."""
+    are_nearest: np.ndarray
+    """Whether each chain is defined by the nearest images."""
     equations: np.ndarray
     weights: np.ndarray
 
@@ -109,11 +111,11 @@ class InternalEquations:
             indices, are_nearest, equations, weights = map(np.array, zip(*group, strict=True))
             indices = np.arange(len(atoms))[indices]
             images = _images(atoms, indices) * are_nearest[:, None, None]
-            self._chains.append(_Chains(indices, images, equations, weights))
+            self._chains.append(_Chains(indices, images, are_nearest, equations, weights))
 
     def errors(self, positions: np.ndarray, cell: np.ndarray) -> np.ndarray:
         errors = -self.targets
-        for indices, images, equations, weights in self._chains:
+        for indices, images, _, equations, weights in self._chains:
             values = _MEASURES[indices.shape[1]][0](*_arms(positions[indices] + images @ cell))
             np.add.at(errors, equations, weights * values)
             if indices.shape[1] == 4:
@@ -124,13 +126,25 @@ class InternalEquations:
         """Of each equation: by the flattened positions, and by a strain that carries the atoms along."""
         shape = len(self.targets), 3 * self._size
         by_position, by_strain = sparse.csr_array(shape), np.zeros((len(self.targets), 3, 3))
-        for indices, images, equations, weights in self._chains:
+        for indices, images, _, equations, weights in self._chains:
             points = positions[indices] + images @ cell
             slopes = _MEASURES[indices.shape[1]][1](*_arms(points)) * weights[:, None, None]
             places = np.repeat(equations, slopes[0].size), (3 * indices[..., None] + np.arange(3)).ravel()
             by_position += sparse.csr_array((slopes.ravel(), places), shape)
             np.add.at(by_strain, equations, (points - points[:, :1]).mT @ slopes)
         return by_position, by_strain
+
+    def outrun_pair(self, positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray) -> list[int] | None:
+        """Two held atoms of which other images have come nearer, so that ASE would measure another bond."""
+        for indices, images, are_nearest, *_ in self._chains if pbc.any() else ():
+            steps = np.diff(positions[indices] + images @ cell, axis=1)
+            lengths = np.linalg.norm(steps, axis=2)
+            # No lattice vector is shorter than the cell's least singular value.
+            if 2 * lengths.max() > np.linalg.svdvals(cell[pbc])[-1]:
+                nearest = geometry.find_mic(steps.reshape(-1, 3), cell, pbc)[1].reshape(lengths.shape)
+                for chain, place in np.argwhere((nearest < lengths - 1e-6) & are_nearest[:, None]):
+                    return indices[chain, place : place + 2].tolist()
+        return None
 
 
 def block_diagonal(blocks: np.ndarray) -> sparse.sparray:

@@ -63,11 +63,17 @@ class RigidConstraints:
     def move(self, start: np.ndarray, end: np.ndarray, cell: np.ndarray, md: bool) -> np.ndarray:
         """Where a move ends once the constraints, as they stand at its start, have pulled it back."""
         try:
-            return self._solve(start, end, cell, 0.0, is_far=False)
+            end = self._solve(start, end, cell, 0.0, is_far=False)
         except StructureError:
             if md:
                 raise
-            return self._solve(start, end, cell, 0.0, is_far=True)
+            end = self._solve(start, end, cell, 0.0, is_far=True)
+        if pair := self._internal.outrun_pair(end, cell, self._start.pbc):
+            raise StructureError(
+                f"its constraints ({self._names}) are ambiguous: another image of atom {pair[1]} has come nearer to "
+                f"atom {pair[0]} than the one that is held; repeat the cell"
+            )
+        return end
 
     def project(self, positions: np.ndarray, cell: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The free part of forces or momenta, and what the constraints' forces add to the stress times the volume."""

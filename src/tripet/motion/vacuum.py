@@ -31,6 +31,8 @@ def strained_directions(atoms: Atoms, is_compressed: bool) -> np.ndarray:
     width = max(_VACUUM, 2 * covalent_radii[atoms.numbers].max() + _CLEARANCE)
     extended = _projector(_repeats(atoms, width))
     rank = round(extended.trace())
+    if rank == atoms.pbc.sum():
+        return periodic
     is_gas = is_compressed and not 0 < rank == round(_projector(_repeats(atoms, _CONTACT * width)).trace())
     return periodic if is_gas else extended
 
