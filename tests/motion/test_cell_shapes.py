@@ -70,6 +70,8 @@ SHAPES = {
     "tube in a hexagonal cell": (TUBE, [0, 0, 1]),
     "chain along a diagonal": (Atoms("C", cell=[[0, 0, 1.3], [9, 0, 4], [3, 9, 5]], pbc=True), [0, 0, 1]),
     "molecule": (molecule("C6H6", vacuum=4, pbc=True), [0, 0, 0]),
+    "sheet in a vast cell": (periodic(graphene(vacuum=1500)), [1, 1, 0]),
+    "molecule in a vast box": (molecule("H2O", vacuum=200, pbc=True), [0, 0, 0]),
     "pores": (frame(18), [1, 1, 1]),
     "swollen graphite": (periodic(graphene(vacuum=2.5)) * (3, 3, 2), [1, 1, 1]),
     "swollen caesium": (bulk("Cs", a=7.5, cubic=True), [1, 1, 1]),

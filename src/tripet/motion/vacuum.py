@@ -5,10 +5,10 @@ from itertools import product
 import numpy as np
 from ase import Atoms
 from ase.data import covalent_radii
-from ase.geometry import minkowski_reduce
+from ase.geometry import minkowski_reduce, wrap_positions
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
-from vesin import NeighborList
+from scipy.spatial import KDTree
 
 _VACUUM = 6.0
 """In Å: the least distance between atoms across a vacuum. Layered and molecular crystals stay well below it."""
@@ -56,21 +56,28 @@ def _may_have_vacuum(atoms: Atoms) -> bool:
 
 def _repeats(atoms: Atoms, reach: float) -> np.ndarray:
     """The lattice vectors by which hops of less than `reach` lead from an atom to an image of itself."""
-    search = NeighborList(cutoff=reach, full_list=False)
-    first, second, shifts = search.compute(atoms.get_positions(wrap=True), atoms.cell.array, atoms.pbc, "ijS")
+    cell = np.asarray(minkowski_reduce(atoms.cell, atoms.pbc)[0])
+    positions = wrap_positions(atoms.positions, cell, atoms.pbc, eps=0)
+    # The engine's search will not do, because vesin imports torch, which worker processes must not.
+    tree = KDTree(positions)
+    inner = tree.query_pairs(reach, output_type="ndarray").T
     # The atoms that are joined within the cell count as one piece, which leaves few hops to follow.
-    crosses = shifts.any(axis=1)
-    inner = coo_array((np.ones((~crosses).sum()), (first[~crosses], second[~crosses])), (len(atoms),) * 2)
-    pieces = connected_components(inner, directed=False)[1]
-    hops = np.unique(np.column_stack([pieces[first[crosses]], pieces[second[crosses]], shifts[crosses]]), axis=0)
+    count, pieces = connected_components(coo_array((np.ones(inner.shape[1]), inner), (len(atoms),) * 2), directed=False)
+    spans = np.ceil(reach * np.linalg.norm(np.linalg.inv(cell), axis=0)).astype(int) * atoms.pbc
+    shifts = np.array([shift for shift in product(*(range(-span, span + 1) for span in spans)) if shift > (0, 0, 0)])
+    copies = KDTree((positions + (shifts @ cell)[:, None]).reshape(-1, 3))
+    near = tree.sparse_distance_matrix(copies, reach, output_type="ndarray")
+    copy, second = np.divmod(near["j"], len(atoms))
+    codes = np.unique(np.ravel_multi_index((pieces[near["i"]], pieces[second], copy), (count, count, len(shifts))))
+    starts, ends, copy = np.unravel_index(codes, (count, count, len(shifts)))
     # Each hop between two clusters moves one of them next to the other. Any other hop closes a loop.
-    clusters, images = np.arange(pieces.max() + 1), np.zeros((pieces.max() + 1, 3))
-    for start, end, *shift in hops.tolist():
+    clusters, images = np.arange(count), np.zeros((count, 3))
+    for start, end, shift in zip(starts, ends, shifts[copy], strict=True):
         if clusters[start] != clusters[end]:
             joining = clusters == clusters[end]
             images[joining] += images[start] + shift - images[end]
             clusters[joining] = clusters[start]
-    return (images[hops[:, 0]] + hops[:, 2:] - images[hops[:, 1]]) @ atoms.cell.array
+    return (images[starts] + shifts[copy] - images[ends]) @ cell
 
 
 def _projector(vectors: np.ndarray) -> np.ndarray:
