@@ -35,13 +35,14 @@ def test_fine_tuning_starts_from_the_base_models_forces(tmp_path):
         atoms.get_forces()
     ase.io.write(tmp_path / "labelled.xyz", frames)
     script = re.search(r'title="fine-tuning"\n(.*?)^```', PAGE.read_text(), re.DOTALL | re.MULTILINE)[1]
-    run(["bash", "-euc", script], tmp_path, OMP_NUM_THREADS="1")
+    # With no learning, the tuned model is the one that training starts from.
+    run(["bash", "-euc", re.sub("learning_rate: .*", "learning_rate: 0.0", script)], tmp_path, OMP_NUM_THREADS="1")
     assert tripet.load(tmp_path / "tuned.ckpt").variant == "mine"
     theirs = upet.UPETCalculator(checkpoint_path=str(tmp_path / "tuned.ckpt"), variants={"energy": "mine"})
-    predicted = ase.io.read(tmp_path / "predicted.xyz")
+    *_, predicted = tuned = ase.io.read(tmp_path / "predicted.xyz", ":")
     np.testing.assert_allclose(predicted.get_forces(), theirs.get_forces(predicted), atol=1e-3)
-    # The recipe's two small steps have moved the forces only a little.
-    before = base.evaluate([predicted])[0].forces
-    assert np.linalg.norm(predicted.get_forces() - before) < 0.05 * np.linalg.norm(before)
+    np.testing.assert_allclose(predicted.get_forces(), base.evaluate([predicted])[0].forces, atol=1e-4)
+    errors = [a.get_potential_energy() - b.get_potential_energy() for a, b in zip(frames, tuned, strict=True)]
+    assert abs(np.mean(errors)) < 1e-4
     with pytest.raises(ModelError, match="TorchScript"):
         tripet.load(tmp_path / "tuned.pt")
