@@ -11,7 +11,7 @@ import tripet
 from tripet.errors import InputError
 from tripet.nn import Linear, convert, record_products
 from tripet.numerics.precisions import PRECISIONS
-from tripet.numerics.strategy import Arithmetic
+from tripet.numerics.strategy import Arithmetic, tensor_rate
 
 
 @pytest.fixture(autouse=True)
@@ -129,6 +129,38 @@ def test_under_autocast_a_layer_keeps_its_arithmetic(dtype, device):
     torch.testing.assert_close(ours, theirs)
 
 
+def test_a_layer_that_is_not_split_is_torchs_own_unless_torch_would_round():
+    layer, x = Linear(64, 64, device=DEVICE), torch.randn(64, 64, device=DEVICE)
+    own = nn.functional.linear(x, layer.weight, layer.bias)
+    assert layer(x).grad_fn.name() == own.grad_fn.name() and torch.equal(layer(x), own)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x), own)
+    with torch.autocast(DEVICE.type):
+        torch.testing.assert_close(layer(x), own)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        assert layer(x).grad_fn.name() != own.grad_fn.name()
+        torch.testing.assert_close([layer(x), compiled(x)], [own, own])
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_operands_that_share_a_shape_but_not_a_layout(monkeypatch):
+    """Launches of one shape reuse a compiled kernel, which must suit each operand's strides and alignment."""
+    if DEVICE.type == "cuda":
+        monkeypatch.setattr("tripet.kernels.products.standalone._LEAST_LAYER_WORK", 0)
+    for width in (64, 48):
+        storage = torch.randn(3 * 64 * 64, device=DEVICE)
+        negated = torch.complex(storage, storage).conj().imag
+        layouts = [
+            storage[start:].as_strided((64, width), strides) for start in (0, 1) for strides in [(64, 1), (1, 64)]
+        ]
+        layouts += [storage.as_strided((64, width), (129, 2)), negated[: 64 * width].view(64, width)]
+        for a in layouts:
+            for b in layouts:
+                torch.testing.assert_close(tripet.matmul(a, b.T, "fp16x3"), (a.double() @ b.double().T).float())
+
+
 def test_changed_weights_are_always_seen():
     layer, x = Linear(64, 64, precision="fp16x3", device=DEVICE), torch.randn(64, 64, device=DEVICE)
     for edit in (lambda: layer.weight.data.mul_(2), lambda: layer.load_state_dict(nn.Linear(64, 64).state_dict())):
@@ -212,12 +244,15 @@ def test_bad_operands_are_named():
 
 
 def test_performant_splits_only_where_it_pays():
-    def choice(name, capability, *shape):
-        return Arithmetic(PRECISIONS[name], "performant", capability).for_product(*shape).name
+    def choice(name, capability, *shape, card="NVIDIA"):
+        return Arithmetic(PRECISIONS[name], "performant", tensor_rate(capability, card)).for_product(*shape).name
 
     assert choice("bf16x9", 90, 256, 1024) == "bf16x9" and choice("bf16x9", 89, 256, 1024) == "fp32"
     assert choice("fp16x3", 90, 256, 1024, 400_000) == "fp16x3" and choice("fp16x3", 90, 256, 1024, 100) == "fp32"
     assert choice("fp16x3", 90, 256, 1) == "fp32"
+    for card, alone in [("NVIDIA L40S", "fp16x3"), ("NVIDIA GeForce RTX 4090", "fp32")]:
+        assert choice("fp16x3", 89, 256, 1024, 400_000, card=card) == alone
+        assert choice("fp16x3", 89, 256, 1024, card=card) == "fp16x3"
     for strategy, expected in [(None, "tf32x3"), ("performant", "fp32")]:
         products = tripet.load(checkpoint_path("solver"), device="cpu", precision="tf32x3", strategy=strategy).products
         assert len(products) > 10 and {product.precision for product in products} == {expected}

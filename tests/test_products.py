@@ -1,5 +1,7 @@
 """Splits and products: emulated in torch, and through the kernels."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
@@ -24,10 +26,12 @@ def emulated(a, b, name):
 
 
 def through_kernels(a, b, name):
-    from tripet.kernels.launch import Card
-    from tripet.kernels.products.standalone import standalone_product
+    """Shapes that suit a layer's kernel take it, however small they are."""
+    from tripet.kernels.products import multiply, standalone
 
-    return standalone_product(a.to(DEVICE)[None], b.to(DEVICE)[None], None, PRECISIONS[name], Card.of(DEVICE))[0].cpu()
+    with patch.object(standalone, "_LEAST_LAYER_WORK", 0):
+        operands = a.to(DEVICE), b.to(DEVICE).T, None
+        return standalone.standalone_product(multiply.probed_card(DEVICE), *operands, PRECISIONS[name]).cpu()
 
 
 routes = pytest.mark.parametrize("route", [emulated, pytest.param(through_kernels, marks=pytest.mark.kernels)])
@@ -87,6 +91,18 @@ def test_the_largest_number_and_the_gpus_own_nan(route, name):
     nan = torch.tensor([0x7FFFFFFF], dtype=torch.int32).view(torch.float32)
     a, b = torch.tensor([[LARGEST], [-LARGEST], [nan]]), torch.tensor([[0.5, 0.0, 2.0]])
     torch.testing.assert_close(route(a, b, name), a @ b, equal_nan=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [5000, 40_000])
+def test_a_large_layer_repairs_its_special_values_at_every_call(rows):
+    a, weight, bias = (normal(seed, *shape).cuda() for seed, shape in enumerate([(rows, 256), (512, 256), (512,)]))
+    a[77, 3], a[-1, -1], weight[300, 5], a[1000] = np.inf, np.nan, -np.inf, a[1000] * 1e36
+    layer = tripet.nn.Linear(256, 512, precision="fp16x3", device="cuda")
+    layer.load_state_dict({"weight": weight, "bias": bias})
+    exact, size = (a.double() @ weight.double().T + bias).float(), a.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
+    for _ in range(2):
+        torch.testing.assert_close(layer(a) / size, exact / size, equal_nan=True, atol=1e-4, rtol=0)
 
 
 @routes

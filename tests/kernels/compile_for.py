@@ -43,7 +43,7 @@ def whole_step(request, **changes):
     hypers = replace(SHAPES["xs"], **changes)
     checkpoint = replace(seeded_checkpoint(hypers), covalent_radii=torch.ones(102).double() if hypers.zbl else None)
     core = Engine(
-        checkpoint, {"energy": "energy"}, Arithmetic(PRECISIONS["fp16x3"], "eager", CAPABILITY), True, CPU, None, None
+        checkpoint, {"energy": "energy"}, Arithmetic(PRECISIONS["fp16x3"], "eager", 1.0), True, CPU, None, None
     ).core
     if hypers.zbl and find_spec("tad_dftd3"):
         core.add_dispersion(Dispersion.of("pbe", DEFAULT_REACH, checkpoint.elements, CPU))
@@ -76,10 +76,9 @@ def main():
             if precision != "fp16x3":
                 attention_passes(80, precision, 60)
             # Every tile that the rules can choose, and the kernel for strided operands.
-            for rows, width in [(128, 512), (8192, 512), (400_000, 128), (400_000, 512), (128, 500)]:
-                standalone_product(
-                    torch.empty(1, rows, 256), torch.empty(1, 256, width), None, PRECISIONS[precision], CARD
-                )
+            for rows, width in [(4096, 576), (8192, 512), (400_000, 128), (400_000, 512), (128, 500)]:
+                x, weight = torch.empty(rows, 256), torch.empty(width, 256)
+                standalone_product(CARD, x, weight, weight[:, 0], PRECISIONS[precision])
     functions = [function for function in gc.get_objects() if issubclass(type(function), triton.JITFunction)]
     kernels = [
         kernel for function in functions for cache in function.device_caches.values() for kernel in cache[0].values()

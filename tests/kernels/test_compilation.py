@@ -8,7 +8,7 @@ import pytest
 
 pytestmark = pytest.mark.kernels
 
-SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
 @pytest.mark.parametrize("capability", SHARED_KIB)

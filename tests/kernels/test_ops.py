@@ -83,6 +83,15 @@ class Bench:
         return [self.by_edge(values).detach().double() for values in (*tensors, table) if values is not None]
 
 
+@pytest.fixture(autouse=True)
+def tiles_chosen_afresh():
+    from tripet.kernels.products.multiply import _tiling
+
+    _tiling.cache_clear()
+    yield
+    _tiling.cache_clear()
+
+
 def assert_twins(operation, precision="fp16x3", gradients=True):
     from tripet.kernels.backend import FusedBackend
 
@@ -192,6 +201,24 @@ def test_other_operations(operation):
     assert_twins(operation)
 
 
+@pytest.mark.parametrize("width", [24, 96, WIDTH])
+@pytest.mark.parametrize("layout", ["rows", "pairs", "pairs of a part"])
+def test_a_layer_norm_keeps_its_accuracy_under_a_large_mean(layout, width):
+    def operation(b):
+        def rows():
+            # FP32 holds these values, and their sums, exactly.
+            values = (256 * b.values(b._edge_count, width)).round() / 256 + 4096
+            made = b.ops.input(b.by_row(b._backend.store(values)), True)
+            return made if torch.is_tensor(made) else replace(made, width=width)
+
+        if layout == "rows":
+            return [b.linear(b.linear(rows(), width, norm=LAYER, activation="silu"))]
+        paired = b.ops.pair_with_reverse(rows(), None if layout == "pairs" else rows())
+        return [b.linear(b.linear(paired, 2 * width, activation="silu", input_sections=2))]
+
+    assert_twins(operation, gradients=False)
+
+
 @pytest.mark.parametrize("operation", [silu, gated_after_rms_norm, edge_pairs])
 def test_without_a_gradient(operation):
     assert_twins(operation, gradients=False)
@@ -258,6 +285,7 @@ def test_without_gluon_hopper_takes_the_portable_kernel(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Card, "of", lambda device: card)
         patch.setitem(sys.modules, "tripet.kernels.products.hopper", None)
+        patch.setattr(multiply, "_hopper", multiply._hopper.__wrapped__)
         patch.setattr(multiply, "_measured_loss", multiply._measured_loss.__wrapped__)
         probed = multiply.probed_card.__wrapped__(DEVICE)
     assert not probed.runs_gluon

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from ase import Atoms
 from tripet import nn
 from tripet.bench.cases import Case
 from tripet.bench.peer import checkpoint_file
-from tripet.bench.timing import seconds, time_calls
+from tripet.bench.timing import seconds, time_in_turns
 from tripet.numerics.selection import select_device
 from tripet.numerics.torch_state import exact_arithmetic
 
@@ -37,14 +38,16 @@ def run_drop_in(
     pairs = (array.astype(np.int64) for array in ase_neighbor_list("ijS", atoms, network.cutoff))
     inputs = [torch.from_numpy(array).to(device) for array in (positions, cell[None], atoms.numbers, *pairs)]
     exact = _forces(copy.deepcopy(network).double(), *inputs)
-    for precision in (None, *precisions):
-        if precision:
-            nn.convert(network, precision, settings.get("strategy"))
-        row = {"case": name, "atoms": len(atoms), "contender": precision or "unconverted"}
-        row["force_error"] = float(np.sqrt(np.mean((_forces(network, *inputs) - exact) ** 2)))
-        if device.type == "cuda" or not precision:
-            row |= time_calls(lambda: seconds(lambda: _forces(network, *inputs)), budget, warm_up=1)
-        yield row
+    networks = {"unconverted": network} | {precision: copy.deepcopy(network) for precision in precisions}
+    for precision in precisions:
+        nn.convert(networks[precision], precision, settings.get("strategy"))
+    steps = {contender: partial(_forces, own, *inputs) for contender, own in networks.items()}
+    errors = {contender: float(np.sqrt(np.mean((step() - exact) ** 2))) for contender, step in steps.items()}
+    timed = steps if device.type == "cuda" else {"unconverted": steps["unconverted"]}
+    times = time_in_turns({contender: partial(seconds, step) for contender, step in timed.items()}, budget, 1)
+    for contender, error in errors.items():
+        row = {"case": name, "atoms": len(atoms), "contender": contender, "force_error": error}
+        yield row | times.get(contender, {})
 
 
 def _forces(network: Any, *inputs: torch.Tensor) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -42,12 +42,23 @@ def seconds(function: Callable[[], object]) -> float:
 
 def time_calls(call: Callable[[], float], budget: float, warm_up: int = _WARM_UP_CALLS) -> dict[str, Any]:
     """At least two timed calls, and more until `budget` seconds are spent."""
+    return time_in_turns({"": call}, budget, warm_up)[""]
+
+
+def time_in_turns(
+    calls: Mapping[str, Callable[[], float]], budget: float, warm_up: int = _WARM_UP_CALLS
+) -> dict[str, dict[str, Any]]:
+    """`time_calls` for each. They take turns, so that a drift in the machine's speed reaches them all."""
     for _ in range(warm_up):
-        call()
-    times = [call(), call()]
-    while sum(times) < budget and len(times) < _MOST_CALLS:
-        times.append(call())
-    return {"mean_ms": 1e3 * float(np.mean(times)), "median_ms": 1e3 * float(np.median(times)), "calls": len(times)}
+        for call in calls.values():
+            call()
+    rounds: list[list[float]] = []
+    while len(rounds) < 2 or (sum(map(sum, rounds)) < budget * len(calls) and len(rounds) < _MOST_CALLS):
+        rounds.append([call() for call in calls.values()])
+    return {
+        name: {"mean_ms": float(times.mean()), "median_ms": float(np.median(times)), "calls": len(times)}
+        for name, times in zip(calls, 1e3 * np.array(rounds).T, strict=True)
+    }
 
 
 def reset_peak_memory(device: torch.device) -> int:

@@ -38,9 +38,12 @@ def round_to_tf32(x):
 
 
 @triton.jit
-def flag_non_finite(flag, values, live):
-    """Set `flag` if any live value is infinite or NaN. Only such values cause a store."""
-    tl.store(flag + values.to(tl.int32, bitcast=True) * 0, 1, live & ~(tl.abs(values) < float("inf")))
+def count_of(count):
+    """A number that is given either as itself or by a pointer."""
+    if count.dtype.is_ptr():
+        return tl.load(count)
+    else:
+        return count
 
 
 @triton.jit

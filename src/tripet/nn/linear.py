@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tripet.nn.functional import affine
+from tripet.nn.functional import linear
 from tripet.numerics.selection import select_arithmetic
 from tripet.numerics.strategy import THINNEST
 
@@ -27,7 +27,7 @@ class Linear(nn.Linear):
         self.precision, self.strategy = precision, strategy
 
     def forward(self, input: Tensor) -> Tensor:
-        return affine(input, self.weight.T, self.bias, self.precision, self.strategy)
+        return linear(input, self.weight, self.bias, self.precision, self.strategy)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, precision={self.precision}"

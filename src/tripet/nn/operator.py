@@ -1,40 +1,12 @@
 """A batched product as one torch operator, whose derivatives of every kind are that operator again."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from tripet.numerics.emulation import emulated_product
-from tripet.numerics.selection import select_arithmetic, select_device
-from tripet.numerics.torch_state import exact_arithmetic
-
-
-@dataclass(frozen=True)
-class ProductRun:
-    batches: int
-    rows: int
-    depth: int
-    width: int
-    precision: str
-
-
-# Not a context variable: gradients run on autograd's own threads.
-_recordings: list[list[ProductRun]] = []
-
-
-@contextmanager
-def record_products() -> Iterator[list[ProductRun]]:
-    """Collects what each product runs as while the block is active, gradients included."""
-    _recordings.append([])
-    try:
-        yield _recordings[-1]
-    finally:
-        _recordings.pop()
+from tripet.nn.compute import compute
 
 
 # The compiler's front end refuses a function with its own `jvp`; its back end traces one rightly.
@@ -46,23 +18,9 @@ def batched_product(a: Tensor, b: Tensor, bias: Tensor | None, precision: str, s
 
 @torch.library.custom_op("tripet::product", mutates_args=())
 def _operator(a: Tensor, b: Tensor, bias: Tensor | None, precision: str, strategy: str | None) -> Tensor:
-    (batches, rows, depth), width, device = a.shape, b.shape[2], select_device(a.device)
-    chosen = select_arithmetic(precision, strategy, device).for_product(depth, width, batches * rows)
-    for recording in _recordings:
-        recording.append(ProductRun(batches, rows, depth, width, chosen.name))
-    is_split = not chosen.is_native and a.numel() and b.numel()
-    if is_split and device.type == "cuda":
-        from tripet.kernels.products.multiply import probed_card
-        from tripet.kernels.products.standalone import standalone_product
-
-        with torch.cuda.device(device):
-            return standalone_product(a, b, bias, chosen, probed_card(device))
-    with exact_arithmetic(device):
-        if chosen.name == "fp64":
-            out = (a.double() @ b.double()).float()
-        else:
-            out = emulated_product(a, b, chosen) if is_split else a @ b
-    return (out if bias is None else out.add_(bias)).contiguous()
+    if len(a) == 1:
+        return compute(a, b[0].t(), bias, precision, strategy)
+    return compute(a, b.mT, bias, precision, strategy)
 
 
 @_operator.register_fake

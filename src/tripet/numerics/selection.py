@@ -7,7 +7,7 @@ import torch
 
 from tripet.errors import InputError
 from tripet.numerics.precisions import named_precision
-from tripet.numerics.strategy import Arithmetic
+from tripet.numerics.strategy import Arithmetic, tensor_rate
 
 _HAS_TRITON = find_spec("triton") is not None
 
@@ -37,7 +37,8 @@ def select_arithmetic(precision: str, strategy: str | None, device: torch.device
             f"precision {precision} on a GPU needs an NVIDIA card of compute capability 8.0 or higher and the triton "
             "package; fp32 and fp64 run without"
         )
-    return Arithmetic(chosen, strategy, capability_of(device))
+    rate = tensor_rate(capability_of(device), torch.cuda.get_device_name(device)) if has_kernels else 0.0
+    return Arithmetic(chosen, strategy, rate)
 
 
 @cache

@@ -52,6 +52,8 @@ class FusedOps:
     def linear(self, x: FusedRows | None, weights: FusedLinear, add: Sequence[FusedRows] = ()) -> FusedRows:
         row_set, norm, kind = x.row_set if x else self._edges, weights.norm, weights.activation
         form = Form(kind, ("layer" if norm.centred else "rms") if norm else None, bool(x and x.paired))
+        if x and form.norm == "layer":
+            form = replace(form, unpadded=weights.unpadded)
         forward, matrix = weights.by_pair if weights.by_pair and form.paired else (weights.forward, weights.backward)
         source, bypasses = x.slot if x else None, [rows.slot for rows in add if rows.slot]
         out = row_set.empty(padded(weights.outputs))

@@ -9,7 +9,7 @@ from tripet.kernels.launch import Card
 from tripet.kernels.products.epilogue import HALF_RUN
 from tripet.kernels.products.matrix import Matrix, pad_columns
 from tripet.kernels.products.multiply import split_matrix
-from tripet.numerics.precisions import Precision
+from tripet.numerics.precisions import K_BLOCK, Precision
 from tripet.ops.weights import LAYER_NORM_EPSILON, Activation, Linear, Norm
 
 
@@ -24,11 +24,14 @@ class FusedLinear:
     """For an edge beside its reverse, the forward and backward matrices of a paired product."""
     activation: Activation
     outputs: int
+    unpadded: int
+    """See `Form.unpadded`."""
 
 
 def prepare(linear: Linear, precision: Precision, card: Card) -> FusedLinear:
     halves = 2 if linear.activation == "gated" else 1
     outputs, inputs = linear.weight.shape
+    section = inputs // linear.input_sections
 
     def by_output(values: Tensor) -> Tensor:
         """Pads the last axis, which counts outputs; values and gates each on their own."""
@@ -43,7 +46,7 @@ def prepare(linear: Linear, precision: Precision, card: Card) -> FusedLinear:
     if norm and norm.centred:
         linear = replace(linear, weight=linear.weight - linear.weight.mean(1, keepdim=True))
     if linear.input_sections == 2:
-        sections = [by_output(pad_columns(section).T) for section in linear.sections()]
+        sections = [by_output(pad_columns(part).T) for part in linear.sections()]
         by_pair = (
             split_matrix(torch.cat(sections).T.contiguous(), precision, card, inputs // 2),
             split_matrix(torch.cat(sections, dim=1), precision, card, outputs),
@@ -58,6 +61,7 @@ def prepare(linear: Linear, precision: Precision, card: Card) -> FusedLinear:
         by_pair=by_pair,
         activation=linear.activation,
         outputs=outputs // halves,
+        unpadded=section if section % K_BLOCK else 0,
     )
 
 

@@ -20,7 +20,8 @@ from typing import Any, Literal, NamedTuple
 import triton
 import triton.language as tl
 
-from tripet.kernels.primitives import flag_non_finite, inverse_rms, sigmoid, silu_slope
+from tripet.kernels.dot import K_BLOCK
+from tripet.kernels.primitives import inverse_rms, sigmoid, silu_slope
 
 HALF_RUN = tl.constexpr(32)
 
@@ -34,6 +35,8 @@ class Form:
     """Of the rows of x, or the one that a "norm_gradient" goes back through. The weights remove a layer's mean."""
     paired: bool = False
     """Rows 2p and 2p + 1 of x are a and b, and the weights are [S, D]. They give S (a + b) ± D (a - b)."""
+    unpadded: int = 0
+    """If x has padding under a layer norm, the columns before the padding in each of its sections."""
 
     @property
     def normalizes(self) -> bool:
@@ -62,8 +65,8 @@ class Epilogue(NamedTuple):
     norm_input: Any = None
     norm_statistics: Any = None
     """The factor and the mean of each row of x, or of each pair. The product writes them, and its gradient reads."""
-    non_finite: Any = None
-    """A flag to set if an output is not finite."""
+    operands: Any = None
+    """With these, outputs that are not finite are redone in FP32; see `tripet.kernels.products.repair`."""
 
 
 class Window(NamedTuple):
@@ -80,19 +83,37 @@ class Window(NamedTuple):
 
 
 @triton.jit
-def norm_factors(sums, squares, rows, to_save, e, norm_width, norm_epsilon, F: tl.constexpr):
-    """What normalises each row of x. A pair's sums are those of a + b, and its squares those of a - b as well."""
+def shifted(block, shifts, first, inner, F: tl.constexpr):
+    """A block of x, less each row's shift, and those shifts: the means of the rows' first blocks.
+
+    A layer norm ignores a shift, and so do weights that remove the mean. Without it, a mean that is large beside the
+    spread would cancel in the variance and in the product. The block's columns are `first` + `inner`, shaped (1, n).
+    """
+    DEPTH: tl.constexpr = block.shape[1]
+    if first == 0:
+        shifts = tl.sum(block, 1) * (1.0 / (F.unpadded if F.unpadded > 0 and F.unpadded < DEPTH else DEPTH))
+    block -= shifts[:, None]
+    if F.unpadded > 0:
+        block = tl.where((first + inner) % ((K_BLOCK - 1 + F.unpadded) // K_BLOCK * K_BLOCK) < F.unpadded, block, 0.0)
+    return block, shifts
+
+
+@triton.jit
+def norm_factors(shifts, sums, squares, rows, to_save, e, norm_width, norm_epsilon, F: tl.constexpr):
+    """What normalises each row of x, from the sums and the squares of its `shifted` values.
+
+    A pair's shifts and sums are those of a + b, and its squares those of a - b as well.
+    """
     if F.paired:
-        squares *= 0.5
+        shifts, squares = shifts * 0.5, squares * 0.5
     if F.norm == "layer":
-        # One pass is enough, since the mean of a token's channels is small beside their spread.
         means = tl.div_rn(sums, norm_width * 1.0)
         squares = tl.maximum(squares - sums * means, 0.0, tl.PropagateNan.ALL)
     factors = inverse_rms(squares, norm_width, norm_epsilon)
     if e.norm_statistics is not None:
         tl.store(e.norm_statistics + 2 * rows, factors, to_save)
         if F.norm == "layer":
-            tl.store(e.norm_statistics + 2 * rows + 1, means, to_save)
+            tl.store(e.norm_statistics + 2 * rows + 1, shifts + means, to_save)
     return factors
 
 
@@ -185,8 +206,6 @@ def _store_half(y, extra, rows, live, columns, width, e, F: tl.constexpr):
         at += rows * width
         tl.store(e.out + at + width, extra, live)
     tl.store(e.out + at, y, live)
-    if e.non_finite is not None:
-        flag_non_finite(e.non_finite, tl.sum(y * 0, 1)[:, None], live)
 
 
 @triton.jit

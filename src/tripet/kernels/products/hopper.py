@@ -18,8 +18,9 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from tripet.kernels.dot import split_rows, sum_bands
-from tripet.kernels.primitives import follow_the_last_kernel, prefetch
-from tripet.kernels.products.epilogue import HALF_RUN, Window, finish, finish_pair, norm_factors, row_terms
+from tripet.kernels.primitives import count_of, follow_the_last_kernel, prefetch
+from tripet.kernels.products.epilogue import HALF_RUN, Window, finish, finish_pair, norm_factors, row_terms, shifted
+from tripet.kernels.products.repair import has_non_finite, repair_stored
 
 WORKER_ROWS = gl.constexpr(64)
 
@@ -56,11 +57,17 @@ class _Ring(NamedTuple):
     free: Any
 
 
-def describe(matrix: Tensor, rows: int, depth: int) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(matrix, [rows, depth], _SWIZZLED[matrix.element_size()])
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """Triton's checks take as long as a launch. Arrays here are aligned, and the driver refuses any other."""
 
 
-@gluon.jit(do_not_specialize=["norm_width", "overlap_count"])
+def describe(values: Tensor, rows: int, depth: int, tile: list[int]) -> TensorDescriptor:
+    """Of contiguous `values`, seen as a matrix of this shape."""
+    return _Descriptor(values, [rows, depth], [depth, 1], tile, _SWIZZLED[values.element_size()])
+
+
+@gluon.jit(do_not_specialize=["live_rows", "norm_width", "overlap_count"])
 def hopper_product(
     x,
     weight,
@@ -83,7 +90,7 @@ def hopper_product(
     WORKERS: gl.constexpr = TILE.workers
     weights = _ring(weight, TILE.weight_stages, P.parts, WORKERS)
     first = _ring(x, TILE.x_stages, TILE.sections, 1)
-    row_count = gl.load(live_rows) // TILE.sections
+    row_count = count_of(live_rows) // TILE.sections
     column_tiles, blocks = width // TILE.columns, depth // (TILE.depth * TILE.sections)
     resident = (blocks * TILE.sums <= TILE.weight_stages) & (gl.num_programs(0) % column_tiles == 0)
     tile_count = gl.cdiv(row_count, WORKERS * WORKER_ROWS) * column_tiles
@@ -230,41 +237,46 @@ def _work(xs, weights, sizes, epilogue, WORKER: gl.constexpr, F: gl.constexpr, P
     follow_the_last_kernel()
     turn = 0
     for tile in range(gl.program_id(0), sizes.tile_count, gl.num_programs(0)):
-        totals, sums, squares, turn = _sum_blocks(xs, weights, sizes, turn, F, P, TILE)
+        totals, moments, turn = _sum_blocks(xs, weights, sizes, turn, F, P, TILE)
         first_row, first_column = _corner(tile, sizes, WORKER, TILE)
         if F.normalizes:
-            x_rows = first_row + gl.arange(0, WORKER_ROWS, squares.type.layout)
+            x_rows = first_row + gl.arange(0, WORKER_ROWS, moments[0].type.layout)
             to_save = (x_rows < sizes.row_count) & (first_column == 0)
-            factors = norm_factors(sums, squares, x_rows, to_save, epilogue, sizes.norm_width, sizes.norm_epsilon, F)
+            factors = norm_factors(*moments, x_rows, to_save, epilogue, sizes.norm_width, sizes.norm_epsilon, F)
             totals = [total * factors[:, None] for total in totals]
         rows = first_row + gl.arange(0, WORKER_ROWS, gl.SliceLayout(1, HALF))[:, None]
         live, offsets = rows < sizes.row_count, gl.arange(0, TILE.piece // 2, gl.SliceLayout(0, HALF))[None, :]
         window = Window(rows, live, first_column, offsets, sizes.width)
         terms = row_terms(window, epilogue, sizes.norm_width, sizes.overlap_count, F)
+        if epilogue.operands is not None:
+            needs_repair = has_non_finite(totals[0] + totals[TILE.pieces - 1])
         if F.paired:
             finish_pair(_halves(totals[0], HALF), _halves(totals[1], HALF), window, terms, epilogue, F)
         else:
             for piece in gl.static_range(gl.constexpr(TILE.pieces)):
-                window = Window(rows, live, first_column + piece * TILE.piece, offsets, sizes.width)
-                finish(_halves(totals[piece], HALF), window, terms, epilogue, F)
+                place = Window(rows, live, first_column + piece * TILE.piece, offsets, sizes.width)
+                finish(_halves(totals[piece], HALF), place, terms, epilogue, F)
+        if epilogue.operands is not None:  # noqa: SIM102
+            if needs_repair:
+                repair_stored(window, TILE.columns, epilogue)
 
 
 @gluon.jit
 def _sum_blocks(xs, weights, sizes, turn, F: gl.constexpr, P: gl.constexpr, TILE: gl.constexpr):
-    """The product for each piece or section, each row's sum and sum of squares, and the rings' next turn."""
+    """The product for each piece or section, each row's shift, sum and sum of squares, and the rings' next turn."""
     SUMS: gl.constexpr = TILE.sums
     MMA: gl.constexpr = _accumulator_layout(TILE.piece, P.part_bytes)
     totals = ()
     for _ in gl.static_range(SUMS):
         totals = totals + (gl.full((WORKER_ROWS, TILE.piece), 0.0, gl.float32, MMA),)
-    sums = gl.full((WORKER_ROWS,), 0.0, gl.float32, gl.SliceLayout(1, MMA))
-    squares = sums
+    zeros = gl.full((WORKER_ROWS,), 0.0, gl.float32, gl.SliceLayout(1, MMA))
+    moments = zeros, zeros, zeros
     for block in range(sizes.blocks):
         x_stage = _await(xs.full, turn, 0)
         added = ()
         for index in gl.static_range(SUMS):
             if index < TILE.sections:
-                parts, units, sums, squares = _split_x(xs.tiles, x_stage, index, sums, squares, F, P, MMA)
+                parts, units, moments = _split_x(xs.tiles, x_stage, block, index, moments, F, P, MMA)
             stage = _await(weights.full, gl.where(sizes.resident, block, turn) * SUMS + index, 0)
             product = _start_product(parts, weights.tiles, stage, P, MMA)
             if index == TILE.sections - 1:
@@ -277,28 +289,33 @@ def _sum_blocks(xs, weights, sizes, turn, F: gl.constexpr, P: gl.constexpr, TILE
             added = added + (_add_now(product, units, totals[index]),)
         totals = added
         turn += 1
-    return totals, sums, squares, turn
+    return totals, moments, turn
 
 
 @gluon.jit
-def _split_x(tiles, stage, SECTION: gl.constexpr, sums, squares, F: gl.constexpr, P: gl.constexpr, MMA: gl.constexpr):
-    """A pair's sections are the sum and the difference of its two tiles."""
+def _split_x(tiles, stage, index, SECTION: gl.constexpr, moments, F: gl.constexpr, P: gl.constexpr, MMA: gl.constexpr):
+    """Split the block with this index. A pair's sections are the sum and the difference of its two tiles."""
+    shifts, sums, squares = moments
     DEPTH: gl.constexpr = tiles.shape[2]
     RUN: gl.constexpr = 4 // P.part_bytes
     block = tiles.index(2 * stage if F.paired else stage).load(gl.DotOperandLayout(0, MMA, 8))
     if F.paired:
         other = tiles.index(2 * stage + 1).load(gl.DotOperandLayout(0, MMA, 8))
         block = block - other if SECTION == 1 else block + other
+    if F.normalizes and F.norm == "layer" and SECTION == 0:
+        inner = gl.arange(0, DEPTH, gl.SliceLayout(0, block.type.layout))[None, :]
+        given = gl.convert_layout(shifts, gl.SliceLayout(1, block.type.layout), assert_trivial=True)
+        block, found = shifted(block, given, index * DEPTH, inner, F)
+        shifts = gl.convert_layout(found, sums.type.layout, assert_trivial=True)
+        sums += gl.convert_layout(gl.sum(block, 1), sums.type.layout, assert_trivial=True)
     block = block.reshape(WORKER_ROWS, DEPTH // 32, 4, 8 // RUN, RUN).permute(0, 1, 3, 2, 4).reshape(WORKER_ROWS, DEPTH)
     block = gl.convert_layout(block, gl.DotOperandLayout(0, MMA, RUN), assert_trivial=True)
     if F.normalizes:
         squares += gl.convert_layout(gl.sum(block * block, 1), sums.type.layout, assert_trivial=True)
-        if F.norm == "layer" and SECTION == 0:
-            sums += gl.convert_layout(gl.sum(block, 1), sums.type.layout, assert_trivial=True)
     parts, units = split_rows(block, P)
     if P.part_format == "fp16":
         units = gl.convert_layout(units.reshape(WORKER_ROWS), sums.type.layout)[:, None]
-    return parts, units, sums, squares
+    return parts, units, (shifts, sums, squares)
 
 
 @gluon.jit

@@ -1,6 +1,7 @@
 """A weight matrix as the product kernels read it: padded, split, and for Hopper, shuffled."""
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import torch
 import triton
@@ -15,7 +16,7 @@ from tripet.kernels.products import tiles
 from tripet.numerics.precisions import K_BLOCK, Precision
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_ROWS = 64 if INTERPRETED else 16
+_ROWS, _COLUMNS = (64, 64) if INTERPRETED else (16, 256)
 
 
 def padded(width: int) -> int:
@@ -27,8 +28,7 @@ def pad_columns(x: Tensor) -> Tensor:
     return pad(x, (0, padded(x.shape[-1]) - x.shape[-1])) if x.shape[-1] % K_BLOCK else x
 
 
-@dataclass(frozen=True)
-class Matrix:
+class Matrix(NamedTuple):
     """`parts` holds (parts, width, depth) values; see `weight_offsets`. Each output has a power of two in `units`."""
 
     parts: Tensor
@@ -37,14 +37,15 @@ class Matrix:
     card: Card
 
     @staticmethod
-    def of(weight: Tensor, precision: Precision, card: Card, enlargement: float) -> "Matrix":
-        """Split weight * (1 + enlargement), for a weight of shape (outputs, inputs)."""
-        width, depth = map(padded, weight.shape)
-        parts = weight.new_empty(precision.parts, width, depth, dtype=_DTYPES.get(precision.part_format, torch.float32))
-        units = weight.new_empty(width, dtype=torch.float32)
-        shuffled = tiles.uses_hopper_kernel(precision, card)
-        arguments = parts, units, weight, *weight.shape, *weight.stride(), depth, enlargement
-        launch(_split, width // _ROWS, *arguments, precision, shuffled, _ROWS, K_BLOCK)
+    def of(weight: Tensor, precision: Precision, card: Card, enlargement: float, variant: Hashable = None) -> "Matrix":
+        """Split weight * (1 + enlargement), for a weight of shape (outputs, inputs). See `launch` for `variant`."""
+        outputs, inputs = weight.shape
+        width, depth, dtype = padded(outputs), padded(inputs), _DTYPES.get(precision.part_format, torch.float32)
+        parts = weight.new_empty((precision.parts, width, depth), dtype=dtype)
+        units = weight.new_empty((width,), dtype=torch.float32)
+        arguments = parts, units, weight, outputs, inputs, *weight.stride(), depth, enlargement
+        constants = precision, tiles.uses_hopper_kernel(precision, card), _ROWS, _COLUMNS
+        launch(_split, width // _ROWS, *arguments, *constants, variant=variant and (variant, "split"), num_warps=8)
         return Matrix(parts, units, precision, card)
 
     @property
@@ -93,7 +94,8 @@ def _split(
         values = values.to(tl.float64) * inverse
         split = stored_parts(values + values * enlargement, P)
         for part in tl.static_range(tl.constexpr(P.parts)):
-            tl.store(parts + part_size * part + weight_offsets(rows, k + columns, width, depth, P), split[part])
+            at = parts + part_size * part + weight_offsets(rows, k + columns, width, depth, P)
+            tl.store(at, split[part], k + columns < depth)
 
 
 @triton.jit

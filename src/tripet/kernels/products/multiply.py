@@ -1,7 +1,9 @@
 """Multiply rows by a split weight matrix, with whichever kernel suits the card."""
 
+from collections.abc import Hashable
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -19,54 +21,69 @@ from tripet.numerics.precisions import K_BLOCK, PRECISIONS, Precision
 _PLAIN = Form()
 
 
-def split_matrix(weight: Tensor, precision: Precision, card: Card, terms: int | None = None) -> Matrix:
+def split_matrix(
+    weight: Tensor, precision: Precision, card: Card, terms: int | None = None, variant: Hashable = None
+) -> Matrix:
     """`terms` is how many of the columns are not padding."""
-    terms = min(weight.shape[1] if terms is None else terms, tiles.block_depth(precision, card))
-    return Matrix.of(weight, precision, card, truncation_loss(precision, card, terms))
+    loss = truncation_loss(precision, card, weight.shape[1] if terms is None else terms)
+    return Matrix.of(weight, precision, card, loss, variant)
 
 
 def multiply(
     x: Tensor | None,
     matrix: Matrix,
-    live_rows: Tensor,
+    live_rows: Tensor | int,
     epilogue: Epilogue,
     form: Form = _PLAIN,
     norm: tuple[int, float] = (0, 0.0),
     expected_rows: int | None = None,
     starts_early: bool = False,
+    variant: Hashable = None,
 ) -> None:
     """Fill the first `live_rows` rows of `epilogue.out` from x @ matrix.T.
 
     `norm` is the width and epsilon of the form's norm. Tiles are chosen for `expected_rows`. It may start early only if
-    the last kernel wrote neither the matrix nor `live_rows`.
+    the last kernel wrote neither the matrix nor `live_rows`. A `variant` (see `launch`) need not cover the tile.
     """
-    (_, width, depth), card, precision = matrix.parts.shape, matrix.card, matrix.precision
-    rows, sections = len(epilogue.out if x is None else x), 1 + form.paired
+    (parts, width, depth), out = matrix.parts.shape, epilogue.out
+    rows, sections = out.numel() // out.shape[-1], 1 + form.paired
     overlap_count = 0 if epilogue.overlaps is None else sections * epilogue.overlaps.shape[1]
-    arguments = live_rows, width, depth, *norm, overlap_count, epilogue, form, precision
-    options: dict[str, Any] = card.early_start if starts_early else {}
-    tile = tile_for(matrix, form, expected_rows or rows)
-    if isinstance(tile, tiles.HopperTile) and x is not None:
-        from tripet.kernels.products.hopper import WORKER_ROWS, describe, hopper_product
-
-        weights = describe(matrix.parts.flatten(0, 1), tile.piece, tile.depth)
-        x = x[: rows - rows % 2].view(-1, depth) if form.paired else x
-        operands = describe(x, WORKER_ROWS.value, tile.depth), weights, matrix.parts
-        registers = 128 if tile.workers == 1 else None  # Lets two blocks share a multiprocessor.
-        programs = tile.programs(rows, width, depth, card)
-        launch(hopper_product, programs, *operands, *arguments, tile, maxnreg=registers, **options)
+    arguments = live_rows, width, depth, *norm, overlap_count, epilogue, form, matrix.precision
+    tile, programs = _tiling(rows, expected_rows or rows, width, depth, form, matrix.precision, matrix.card)
+    options: dict[str, Any] = matrix.card.early_start if starts_early else {}
+    options["variant"] = variant and (variant, tile)
+    if isinstance(tile, tiles.HopperTile):
+        hopper = _hopper()
+        x_tiles = hopper.describe(x, rows // sections, depth, [hopper.WORKER_ROWS.value, tile.depth])
+        weight_tiles = hopper.describe(matrix.parts, parts * width, depth, [tile.piece, tile.depth])
+        options["maxnreg"] = 128 if tile.workers == 1 else None  # Lets two blocks share a multiprocessor.
+        launch(hopper.hopper_product, programs, x_tiles, weight_tiles, matrix.parts, *arguments, tile, **options)
     else:
-        assert isinstance(tile, tiles.PortableTile)
-        programs = ceil_div(rows, tile.rows * sections) * (width // tile.columns)
-        shape = tile.rows, tile.columns, tiles.block_depth(precision, card)
+        shape = tile.rows, tile.columns, tiles.block_depth(matrix.precision, matrix.card)
         options |= {"num_warps": tile.warps, "num_stages": tile.stages}
         launch(portable_product, programs, x, matrix.parts, *arguments, *shape, **options)
 
 
 def tile_for(matrix: Matrix, form: Form, rows: int) -> tiles.HopperTile | tiles.PortableTile:
-    (_, width, depth), card, precision = matrix.parts.shape, matrix.card, matrix.precision
-    choose = tiles.hopper_tile if depth and tiles.uses_hopper_kernel(precision, card) else tiles.portable_tile
-    return choose(rows, width, depth, form, precision, card)
+    return _tiling(rows, rows, *matrix.parts.shape[1:], form, matrix.precision, matrix.card)[0]
+
+
+@lru_cache(4096)
+def _tiling(
+    rows: int, expected_rows: int, width: int, depth: int, form: Form, precision: Precision, card: Card
+) -> tuple[tiles.HopperTile | tiles.PortableTile, int]:
+    """The tile, and how many programs to launch."""
+    if depth and tiles.uses_hopper_kernel(precision, card):
+        tile = tiles.hopper_tile(expected_rows, width, depth, form, precision, card)
+        return tile, tile.programs(rows, width, depth, card)
+    portable = tiles.portable_tile(expected_rows, width, depth, form, precision, card)
+    return portable, ceil_div(rows, portable.rows * (1 + form.paired)) * (width // portable.columns)
+
+
+@cache
+def _hopper() -> Any:
+    """Imported on first use, since Triton may lack Gluon."""
+    return import_module("tripet.kernels.products.hopper")
 
 
 @cache
@@ -84,6 +101,7 @@ def probed_card(device: torch.device) -> Card:
         return card
 
 
+@lru_cache(4096)
 def truncation_loss(precision: Precision, card: Card, terms: int) -> float:
     """The mean share by which this card's Tensor Cores shrink a sum of `terms` products, about 1e-7.
 
@@ -92,7 +110,7 @@ def truncation_loss(precision: Precision, card: Card, terms: int) -> float:
     """
     if card.device.type == "cpu" or precision.parts == 1 or not terms:
         return 0.0
-    return _measured_loss(precision, card, terms)
+    return _measured_loss(precision, card, min(terms, tiles.block_depth(precision, card)))
 
 
 @cache

@@ -4,12 +4,13 @@ import triton
 import triton.language as tl
 
 from tripet.kernels.dot import dot, split_rows
-from tripet.kernels.primitives import follow_the_last_kernel
-from tripet.kernels.products.epilogue import HALF_RUN, Window, finish, finish_pair, norm_factors, row_terms
+from tripet.kernels.primitives import count_of, follow_the_last_kernel
+from tripet.kernels.products.epilogue import HALF_RUN, Window, finish, finish_pair, norm_factors, row_terms, shifted
 from tripet.kernels.products.matrix import weight_offsets
+from tripet.kernels.products.repair import has_non_finite, repair_stored
 
 
-@triton.jit(do_not_specialize=["norm_width", "overlap_count"])
+@triton.jit(do_not_specialize=["live_rows", "norm_width", "overlap_count"])
 def portable_product(
     x,
     weight,
@@ -29,12 +30,13 @@ def portable_product(
     column_tiles = width // COLUMNS
     first_row, first_column = tl.program_id(0) // column_tiles * ROWS, tl.program_id(0) % column_tiles * COLUMNS
     follow_the_last_kernel()
-    row_count = tl.load(live_rows) // (2 if F.paired else 1)
+    row_count = count_of(live_rows) // (2 if F.paired else 1)
     if first_row < row_count:
         rows = first_row + tl.arange(0, ROWS)
         total, second = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
         if x is not None:
-            sums, squares = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
+            shifts = tl.zeros((ROWS,), tl.float32)
+            sums, squares = shifts, shifts
             inner, columns = tl.arange(0, DEPTH), first_column + tl.arange(0, COLUMNS)[None, :]
             x_rows = x + tl.minimum(rows, row_count - 1).to(tl.int64)[:, None] * depth + inner[None, :]
             section = tl.multiple_of(depth // 2, DEPTH) if F.paired else depth
@@ -47,19 +49,24 @@ def portable_product(
                     if F.normalizes:
                         squares += tl.sum(difference * difference, 1)
                 if F.normalizes:
-                    # Negated twice: Triton 3.6 rewrites a running sum of plain loads, and fails if it is used twice.
-                    sums, squares = sums - tl.sum(-block, 1), squares + tl.sum(block * block, 1)
+                    if F.norm == "layer":
+                        block, shifts = shifted(block, shifts, k, inner[None, :], F)
+                        sums += tl.sum(block, 1)
+                    squares += tl.sum(block * block, 1)
                 total = _add_product(total, block, weight, columns, k + inner, width, depth, P)
             if F.normalizes:
                 to_save = rows < tl.where(first_column == 0, row_count, 0)
-                factors = norm_factors(sums, squares, rows, to_save, epilogue, norm_width, norm_epsilon, F)[:, None]
-                total, second = total * factors, second * factors
+                factors = norm_factors(shifts, sums, squares, rows, to_save, epilogue, norm_width, norm_epsilon, F)
+                total, second = total * factors[:, None], second * factors[:, None]
         window = Window(rows[:, None], rows[:, None] < row_count, first_column, tl.arange(0, COLUMNS // 2)[None], width)
         terms = row_terms(window, epilogue, norm_width, overlap_count, F)
         if F.paired:
             finish_pair(_halves(total), _halves(second), window, terms, epilogue, F)
         else:
             finish(_halves(total), window, terms, epilogue, F)
+        if epilogue.operands is not None:  # noqa: SIM102
+            if has_non_finite(total):
+                repair_stored(window, COLUMNS, epilogue)
 
 
 @triton.jit
