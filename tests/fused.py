@@ -14,5 +14,12 @@ class _FusedPotential(tripet.Potential):
         return True
 
 
-def load_fused(model, precision="fp16x3", **options):
-    return _FusedPotential(open_checkpoint(model), Options(precision=precision, **options))
+class _UncheckedPotential(_FusedPotential):
+    def _first_use_check(self):
+        return None
+
+
+def load_fused(model, precision="fp16x3", checked=DEVICE.type == "cuda", **options):
+    """In the interpreter, the check on first use would take longer than the tests themselves."""
+    kind = _FusedPotential if checked else _UncheckedPotential
+    return kind(open_checkpoint(model), Options(precision=precision, **options))

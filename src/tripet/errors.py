@@ -16,6 +16,10 @@ class MissingOutputError(ModelError, NotImplementedError):
     """The model has no such head, uncertainty or ensemble."""
 
 
+class KernelError(ModelError):
+    """The kernels give wrong results for this model on this card."""
+
+
 class StructureError(InputError):
     """One structure cannot be computed. `index` is its place in the list that was passed."""
 

@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -70,3 +73,23 @@ def test_weights_scaled_against_each_other(factor):
 
 def test_in_parts():
     assert_gate("demo, in parts", "demo", [workload("water192", 1)[0].repeat(2)], memory_budget=0.25)
+
+
+def test_with_the_portable_kernel_and_amperes_instructions():
+    """The nearest thing to another card. Triton reads the variable when it compiles, so it takes a new process."""
+    script = """
+from gate import assert_gate, workload
+from widening import wide_demo
+from tripet.kernels import backend
+from tripet.kernels.launch import Card
+from tripet.kernels.products.portable import portable_product
+
+backend.probed_card = Card.of
+assert_gate("demo, portable kernel with Ampere's instructions", "demo", workload("water192"), ("fp16x3", "tf32x3"))
+assert_gate("demo at S width, likewise", wide_demo("s"), workload("water192"), reference="demo")
+assembly = "".join(kernel.asm["ptx"] for kernel in portable_product.device_caches[0][0].values())
+assert "mma.sync" in assembly and "wgmma" not in assembly
+"""
+    environment = os.environ | {"DISABLE_MMA_V3": "1"}
+    outcome = subprocess.run([sys.executable, "-c", script], cwd=DATA.parent, env=environment, capture_output=True)
+    assert outcome.returncode == 0, outcome.stderr.decode()[-3000:]

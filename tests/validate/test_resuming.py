@@ -75,7 +75,7 @@ def test_other_results_are_neither_reused_nor_replaced(tmp_path, change, message
 
 def test_progress_of_version_1_goes_on(tmp_path, monkeypatch):
     shutil.copytree(Path(__file__).parent / "data" / "progress-v1", tmp_path / "progress")
-    monkeypatch.setattr(hardware, "describe", lambda device: {"device": "CPU", "tripet": "0.1.0", "torch": "2.11"})
+    monkeypatch.setattr(hardware, "describe", lambda device: {"device": "CPU", "tripet": "9.9.9", "torch": "2.11"})
 
     def run(directory, **settings):
         interruptible.calls, interruptible.stop_at = 0, None

@@ -15,6 +15,7 @@ _COLUMNS = {
     "jobs": {"case": "", "contender": "", "count": ",", "converged": ",", "calls": ".1f", "step_ms": ".3f"}
     | dict.fromkeys(("seconds", "floor_s", "over_floor"), ".2f"),
     "profile": {"case": "", "kernel": "", "launches": "d", "total_ms": ".3f"},
+    "check": {"case": "", "atoms": ",", "contender": ""} | dict.fromkeys(("energy", "forces", "stress"), ".1e"),
     "gemm": {
         "shape": "",
         "method": "",
@@ -38,6 +39,8 @@ _NOTES = {
     "jobs": "A floor is the job's force calls alone. For dynamics, the ratio is that of a step after the first. upet's "
     "time is in proportion to a sample's, with ASE's FIRE2. The second table has the main process's seconds: a GPU "
     "works during waiting, and beside reading, noise and writing. Launching includes captures, and a CPU's computing.",
+    "check": "RMS errors against tripet's float64, over the RMS force: of each atom's energy, of the forces, and of "
+    "the stress times the volume of an atom.",
     "gemm": "Shapes are rows, depth, width. Errors are relative to the float64 product's RMS.",
 }
 

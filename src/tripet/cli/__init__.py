@@ -17,7 +17,7 @@ _COMMANDS = {
     "lammps": "print the lines that give a LAMMPS input script a model's forces",
     "validate": "show whether a faster arithmetic or calculator keeps the physics",
     "bench": "time force calls, whole jobs or matrix products, beside upet if it is installed",
-    "models": "list, describe and download models",
+    "models": "list, describe, check and download models",
 }
 
 

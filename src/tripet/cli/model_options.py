@@ -24,6 +24,9 @@ def add_model_options(parser: argparse.ArgumentParser, default_model: str | None
     group.add_argument(
         "--strategy", choices=STRATEGIES, help="split every product, or those it speeds up (default: by precision)"
     )
+    group.add_argument(
+        "--no-fused", dest="fused", action="store_false", help="run plain torch in place of the kernels (fp32 or fp64)"
+    )
     group.add_argument("--memory-budget", type=float, metavar="GIB", help="a limit (default: by what is free)")
 
 
@@ -42,4 +45,4 @@ def model_settings(arguments: argparse.Namespace) -> dict[str, Any]:
         "device": arguments.device,
         "strategy": arguments.strategy,
         "memory_budget": arguments.memory_budget,
-    }
+    } | ({} if arguments.fused else {"fused": False})

@@ -1,4 +1,4 @@
-"""`tripet models`: list, describe and download models."""
+"""`tripet models`: list, describe, check and download models."""
 
 import argparse
 import shutil
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tripet.atomic import replacing
 from tripet.checkpoint import hub
+from tripet.cli.model_options import add_precision_option
 from tripet.errors import InputError
 
 
@@ -14,12 +15,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions.add_parser("list", help="published and cached models (the default)")
     describe = actions.add_parser("describe", help="what a checkpoint holds")
     describe.add_argument("model", help="a checkpoint file, a published name, or demo")
+    check = actions.add_parser("check", help="its errors against float64 on this machine, beside upet's")
+    check.add_argument("model", help="a checkpoint file, a published name, or demo")
+    check.add_argument("--variant", help="which of several energy heads, such as pbe0")
+    check.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    add_precision_option(check)
     download = actions.add_parser("download", help="fetch a published model, and print its path")
     download.add_argument("model", help="such as pet-mad-s, for its newest version, or pet-mad-s-v1.5.0")
     download.add_argument("-o", "--output", type=Path, metavar="FOLDER", help="also copy it there, to take offline")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.action == "check":
+        return _check(arguments)
     if arguments.action == "describe":
         _describe(arguments.model)
     elif arguments.action == "download":
@@ -61,6 +69,21 @@ def _describe(model: str) -> None:
     }
     for name, value in (facts | vars(checkpoint.hypers)).items():
         print(f"{name:27} {value}")
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from tripet.bench.model_check import check_model
+    from tripet.bench.tables import print_results
+    from tripet.hardware import describe
+    from tripet.numerics.selection import select_device
+
+    device, path = select_device(arguments.device), hub.locate(arguments.model)
+    settings = {"device": device, "precision": arguments.precision, "variants": {"energy": arguments.variant}}
+    rows = list(check_model(path, settings))
+    print_results({"benchmark": "check", "hardware": {"model": path.name} | describe(device), "rows": rows})
+    problems = [f"FAIL, {row['case']}: {row['problem']}." for row in rows if "problem" in row]
+    print(*problems or ["PASS: every error is within its limit."], sep="\n")
+    return 1 if problems else 0
 
 
 def _download(model: str, folder: Path | None) -> Path:

@@ -1,6 +1,6 @@
 """Run a step from Python, fitted to the memory: whole or in parts, on one rank or several."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -39,6 +39,8 @@ class Planner:
         """How many parts the last step ran in."""
         self.bytes_exchanged = 0
         """What this rank sent to others in the last step."""
+        self.check_kernels: Callable[[Planner, int, bool], None] = lambda planner, atoms, in_parts: None
+        """Called with this planner before the kernels run on a system, or a part, of so many atoms."""
 
     def footprint(self, request: Request) -> Footprint:
         if request not in self._footprints:
@@ -71,6 +73,7 @@ class Planner:
         available = self.available_bytes(taken, footprint.whole.of(*size) + footprint.between_stages.of(*size))
         self.parts = 1
         if not share and self._runs_whole(footprint, *size, available):
+            self.check_kernels(self, size[0], False)
             core.compute(pairs, size[1], request, readings)
         else:
             own = share.atoms if share else slice(0, int(system.starts[-1]))
@@ -115,5 +118,6 @@ class Planner:
         part_bytes = min(room, _LARGEST_PART[device.type])
         pieces = 1 if keep and device.type == "cuda" else -(-(costs[own.stop] - costs[own.start]) // part_bytes)
         parts = parts_between(cut(costs, own, pieces), starts)
+        self.check_kernels(self, max((part.atoms.stop - part.atoms.start for part in parts), default=0), True)
         PartwisePass(network, edge_set, parts, share, pooled).run(gradients, keep)
         self.parts = len(parts)

@@ -1,9 +1,11 @@
 """A loaded model: the one entry to the engine."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
@@ -34,6 +36,9 @@ from tripet.ops.dispersion import DEFAULT_REACH, Dispersion
 from tripet.structures.checks import refuse_too_many_atoms
 from tripet.structures.packing import Batch, Structure
 from tripet.structures.system import Outputs, System, converted
+
+if TYPE_CHECKING:
+    from tripet.engine.first_use import FirstUseCheck
 
 T = TypeVar("T")
 Model = str | os.PathLike[str] | Checkpoint
@@ -71,7 +76,10 @@ class Potential:
         with torch.inference_mode(False):
             self._request = self._usual_request()
         is_fused = self._is_fused(arithmetic)
+        check = self._first_use_check() if is_fused else None
         self._engine = Engine(checkpoint, self._targets, arithmetic, is_fused, self.device, budget, ranks)
+        if check:
+            self._engine.planner.check_kernels = partial(check.ensure, self._request)
         self.dispersion: str | None = None
         """The functional and the reach, in the words that restart files keep."""
         if options.dispersion is not None:
@@ -200,6 +208,18 @@ class Potential:
             raise InputError(f"precision {self.precision} on a GPU needs the fused kernels; fp32 and fp64 run without")
         return is_fused
 
+    def _first_use_check(self) -> "FirstUseCheck | None":
+        from tripet.engine.first_use import FirstUseCheck
+
+        options = replace(self.options, device=self.device, fused=False, distributed=False, memory_budget=None)
+        options = replace(options, rotational_average_order=None, rotational_average_batch_size=None)
+        card = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "Triton's interpreter"
+        settings = (
+            f"{self._targets} {replace(options, device=None, variants=None, precision='', strategy=self.strategy)}"
+        )
+        plain = partial(_plain_result, self.checkpoint, options)
+        return FirstUseCheck(self.checkpoint, self.precision, card, settings, plain)
+
     def _results(
         self, group: list[Structure], first: int | None, meanwhile: Callable[[], object] | None = None
     ) -> list[Result]:
@@ -247,3 +267,8 @@ def _structure_in(system: System, index: int) -> Structure:
 
 def _single_result(engine: Engine, atoms: Atoms, request: Request) -> Result:
     return engine.results([Structure.of(atoms)], request)[0]
+
+
+def _plain_result(checkpoint: Checkpoint, options: Options, precision: str, atoms: Atoms) -> Result:
+    with warnings.catch_warnings(action="ignore"):  # The user's own potential gives the same warnings.
+        return Potential(checkpoint, replace(options, precision=precision)).evaluate_one(atoms)

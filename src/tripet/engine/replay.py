@@ -128,6 +128,7 @@ class Replayer:
                 if site.edge_room > 4 * _FEW_EDGES:
                     site.too_large.add(request)
                 return None
+            self._planner.check_kernels(self._planner, len(site.system.positions), False)
             try:
                 graph = pool.capture(lambda: around(lambda: step(site.edge_room)), need)
             except RuntimeError as error:

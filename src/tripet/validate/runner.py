@@ -19,6 +19,9 @@ from tripet.validate.thresholds import Thresholds
 from tripet.validate.verdicts import Panel, judge_all
 
 _EXACT_CHECKS = ("single-point", "scan", "curvature")
+_COMPARABLE_SINCE = "0.1.0"
+"""Measurements of any release from this one on can be pooled, so its progress goes on after an upgrade."""
+
 _REFERENCE_SET = "the reference set"
 
 
@@ -67,7 +70,7 @@ def validate(
             "structures": plan.digest(),
             "settings": asdict(plan.settings) | {"nve_ps": None, "nve_replicas": None},
             "thresholds": asdict(thresholds),
-            "hardware or versions": [machine[key] for key in ("device", "tripet", "torch")],
+            "hardware or versions": [machine["device"], _COMPARABLE_SINCE, machine["torch"]],
         }
         return claim_directory(Path(directory), identity, restart)
 
