@@ -51,7 +51,7 @@ class RunGuard:
             style = plain_style(full_style)
             command = f"{kind} {style}"
             remedies = [remedy for pattern, remedy in _ASK_THE_PAIR_STYLE.items() if re.fullmatch(pattern, command)]
-            if command in _NEED_A_HYBRID_STYLE and not is_hybrid and pair_style != "none":
+            if command in _NEED_A_HYBRID_STYLE and not is_hybrid:
                 remedies.append(_as_hybrid(pair_style))
             if kind == "compute" and self._keywords.has_pair_without_fix(name, style):
                 remedies.append("add the keyword fix after pair")

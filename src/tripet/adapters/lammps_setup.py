@@ -4,8 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import NamedTemporaryFile
 
 from ase import units
 from ase.data import atomic_numbers
@@ -61,10 +60,10 @@ def list_styles(world: World, info: Callable[..., None]) -> list[tuple[str, str,
 
     LAMMPS tells styles only in the `info` command, which its first rank writes. `info` runs that, given its words.
     """
-    with TemporaryDirectory() as folder:
-        listing = Path(folder, "styles")
-        info("computes", "fixes", "out", "overwrite", str(listing))
-        text = world.from_first(listing.read_text() if world.rank == 0 else "")
+    with NamedTemporaryFile("r") as listing:
+        # Overwriting a file makes some file systems wait for the disk.
+        info("computes", "fixes", "out", "append", listing.name)
+        text = world.from_first(listing.read())
     rows = re.findall(r"^(Compute|Fix)\[.*\]: +(\S+), +style = (\S+),", text, re.MULTILINE)
     return [(kind.lower(), name, style) for kind, name, style in rows]
 
