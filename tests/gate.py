@@ -8,7 +8,7 @@ import numpy as np
 
 import tripet
 from tripet.engine.potential import open_checkpoint
-from tripet.files.reading import read_structure
+from tripet.files.reading.structures import read_structure
 
 LIMITS = {"force_rms": 1.5, "force_max": 2.5, "energies_rms": 5, "stress_rms": 5}
 

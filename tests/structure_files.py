@@ -7,8 +7,8 @@ import pytest
 from ase import units
 
 from tripet.errors import InputError
-from tripet.files.needs import Need
-from tripet.files.reading import read_structure, read_structures
+from tripet.files.reading.needs import Need
+from tripet.files.reading.structures import read_structure, read_structures
 
 DATA = Path(__file__).parent / "cli" / "data"
 EVERYTHING = ~Need.NOTHING

@@ -5,8 +5,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from strategies import seeds
 
+from tripet.backends.cpu.affine import _LARGEST_UNPACKED, CpuAffine
 from tripet.numerics.precisions import PRECISIONS
-from tripet.ops.affine import _LARGEST_UNPACKED, CpuAffine
 
 widths = st.integers(1, 70)
 

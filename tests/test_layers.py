@@ -1,14 +1,15 @@
 """Each layer imports only from those before it, as docs/architecture.md says."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import tripet
 
-LAYERS = """errors atomic builtin hardware host_memory numerics checkpoint structures ops kernels model engine nn ase
-motion files properties adapters runs validate bench cli __main__"""
+LAYERS = """errors atomic builtin hardware host_memory numerics checkpoint structures ops backends model engine nn ase
+constraints motion files properties adapters runs validate bench cli __main__"""
 
 
 def imports():
@@ -32,7 +33,9 @@ def test_imports_point_one_way():
 
 
 def test_only_kernels_import_triton_and_only_bench_the_peers():
-    assert {layer for layer, name in imports() if name[0] == "triton"} == {"kernels"}
+    root = Path(tripet.__file__).parent
+    users = (path for path in root.rglob("*.py") if re.search(r"^ *(from|import) triton", path.read_text(), re.M))
+    assert {path.relative_to(root).parts[:2] for path in users} == {("backends", "kernels")}
     assert {layer for layer, name in imports() if name[0].startswith(("upet", "metat"))} == {"bench"}
 
 

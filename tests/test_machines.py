@@ -16,10 +16,10 @@ import torch.distributed as dist
 from oracle import assert_same, checkpoint_path, structure
 
 import tripet
+from tripet.backends.cpu import affine
 from tripet.engine.ranks import join_ranks
 from tripet.errors import InputError, OutOfMemoryError
 from tripet.numerics import selection
-from tripet.ops import affine
 
 MIB = 2**20
 

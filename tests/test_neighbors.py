@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import seeds, structures
 
+from tripet.backends.plain.backend import PlainBackend
 from tripet.checkpoint.seeded import SHAPES
 from tripet.errors import StructureError
 from tripet.numerics.precisions import PRECISIONS
-from tripet.ops.plain_backend import PlainBackend
 from tripet.structures.checks import Checker
 from tripet.structures.packing import Structure, pack
 from tripet.structures.readings import FLAGS, Readings
@@ -59,7 +59,7 @@ class OnDevice(OnHost):
     device = DEVICE
 
     def backend_type(self):
-        from tripet.kernels.backend import FusedBackend
+        from tripet.backends.kernels.backend import FusedBackend
 
         return FusedBackend
 
@@ -77,7 +77,9 @@ class InBins(OnDevice):
             pytest.skip("test_a_large_structure_is_binned covers a GPU")
         import triton.language as tl
 
-        with patch.multiple("tripet.kernels.geometry.search", FEW_ATOMS=tl.constexpr(0), _FEW_CHECKS=tl.constexpr(0)):
+        with patch.multiple(
+            "tripet.backends.kernels.geometry.search", FEW_ATOMS=tl.constexpr(0), _FEW_CHECKS=tl.constexpr(0)
+        ):
             return super().__call__(frames)
 
 

@@ -148,7 +148,7 @@ def test_a_layer_that_is_not_split_is_torchs_own_unless_torch_would_round():
 def test_operands_that_share_a_shape_but_not_a_layout(monkeypatch):
     """Launches of one shape reuse a compiled kernel, which must suit each operand's strides and alignment."""
     if DEVICE.type == "cuda":
-        monkeypatch.setattr("tripet.kernels.products.standalone._LEAST_LAYER_WORK", 0)
+        monkeypatch.setattr("tripet.backends.kernels.products.standalone._LEAST_LAYER_WORK", 0)
     for width in (64, 48):
         storage = torch.randn(3 * 64 * 64, device=DEVICE)
         negated = torch.complex(storage, storage).conj().imag

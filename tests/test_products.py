@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from strategies import seeds
 
 import tripet
-from tripet.files.reading import read_structure
+from tripet.files.reading.structures import read_structure
 from tripet.numerics.precisions import PRECISIONS
 from tripet.numerics.splitting import split
 
@@ -27,7 +27,7 @@ def emulated(a, b, name):
 
 def through_kernels(a, b, name):
     """Shapes that suit a layer's kernel take it, however small they are."""
-    from tripet.kernels.products import multiply, standalone
+    from tripet.backends.kernels.products import multiply, standalone
 
     with patch.object(standalone, "_LEAST_LAYER_WORK", 0):
         operands = a.to(DEVICE), b.to(DEVICE).T, None

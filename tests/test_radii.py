@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from strategies import seeds
 
+from tripet.backends.cpu import edge_set as taped_edge_set
 from tripet.checkpoint.seeded import SHAPES
-from tripet.ops import radii, taped_edge_set
+from tripet.ops import radii
 from tripet.ops.near import Near
 
 ATOMS = 5

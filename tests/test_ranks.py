@@ -135,8 +135,8 @@ def match_in_the_kernels():
     # The search in bins, with a list that must grow. A GPU has these limits compiled in.
     in_bins = {"FEW_ATOMS": tl.constexpr(0), "_FEW_CHECKS": tl.constexpr(0)}
     with (
-        patch.multiple("tripet.kernels.geometry.search", **in_bins) if DEVICE.type == "cpu" else nullcontext(),
-        patch("tripet.kernels.geometry.neighbor_list._DIAMOND", 1),
+        patch.multiple("tripet.backends.kernels.geometry.search", **in_bins) if DEVICE.type == "cpu" else nullcontext(),
+        patch("tripet.backends.kernels.geometry.neighbor_list._DIAMOND", 1),
     ):
         shared, alone = both("grid")
         assert_all_same(shared, alone, [wire], 1e-5)

@@ -12,9 +12,9 @@ from oracle import VARIANTS, checkpoint_path, structure
 from strategies import structures
 
 import tripet
+from tripet.backends.cpu.ops import TapedOps
+from tripet.backends.plain import pairs as plain_pairs
 from tripet.engine import planning
-from tripet.ops import plain_pairs
-from tripet.ops.taped import TapedOps
 from tripet.structures.packing import pack
 from tripet.structures.system import Flag
 

@@ -17,7 +17,7 @@ from ase.constraints import (
     Hookean,
 )
 
-from tripet.motion.freedom import degrees_of_freedom
+from tripet.constraints.freedom import degrees_of_freedom
 
 BAD = Path(__file__).parent / "data/bad"
 

@@ -10,7 +10,7 @@ from ase.spacegroup import crystal
 from structure_files import DATA, D, assert_close, assert_refused, changed, program_file, read, saved
 
 from tripet.errors import InputError
-from tripet.files.reading import read_entries, read_structures
+from tripet.files.reading.structures import read_entries, read_structures
 
 PDB_SALT = (DATA / "inputs" / "nacl_fm3m.pdb").read_text()
 SALT = "Na1 0 0 0\nCl1 0.5 0.5 0.5"

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from tripet.files.frames import Frame, format_frame
-from tripet.files.xyz import FrameText
+from tripet.files.reading.formats.xyz import FrameText
+from tripet.files.writing.frames import Frame, format_frame
 
 FLOATS = st.floats(allow_nan=False, allow_infinity=False)
 

@@ -11,9 +11,9 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase.stress import voigt_6_to_full_3x3_stress
 from ase.units import Bohr, GPa, Hartree, kcal, mol
 
-from tripet.files.frames import Frame, format_frame
-from tripet.files.labels import LabelKeys, labels_of
-from tripet.files.xyz import FrameText
+from tripet.files.labels.rule import LabelKeys, labels_of
+from tripet.files.reading.formats.xyz import FrameText
+from tripet.files.writing.frames import Frame, format_frame
 from tripet.validate import frames
 
 

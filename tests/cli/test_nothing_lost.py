@@ -13,8 +13,8 @@ from ase.md.langevinbaoab import LangevinBAOAB
 from oracle import checkpoint_path, structure
 
 from tripet.engine.potential import Potential
-from tripet.files.output import Destination, Stream
-from tripet.files.restart import OUTPUT
+from tripet.files.restarts.output import Destination, Stream
+from tripet.files.restarts.restart import OUTPUT
 from tripet.motion.noise import Noise
 
 DATA = Path(__file__).parent / "data"

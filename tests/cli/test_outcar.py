@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from structure_files import EVERYTHING, assert_close, assert_in_doubt, assert_refused, changed, read, saved
 
-from tripet.files.formats.text import fixed_point_numbers
-from tripet.files.needs import Need
-from tripet.files.reading import read_entries, read_structures
+from tripet.files.reading.formats.text import fixed_point_numbers
+from tripet.files.reading.needs import Need
+from tripet.files.reading.structures import read_entries, read_structures
 
 RULE = " " + "-" * 83 + "\n"
 KILOBARS = np.array([1.0, 2, 3, 4, 5, 6])

@@ -27,8 +27,8 @@ from structure_files import (
 )
 
 from tripet.errors import InputError
-from tripet.files.needs import Need
-from tripet.files.reading import read_entries, read_structure, read_structures
+from tripet.files.reading.needs import Need
+from tripet.files.reading.structures import read_entries, read_structure, read_structures
 
 HEAVY_WATER = [15.999, 2.014, 2.014]
 POSCAR = "ice\n1.0\n5 0 0\n0 6 0\n0 0 7\nO H\n1 2\nDirect\n0 0 0\n0.2 0 0\n0 0.2 0\n"

@@ -8,7 +8,7 @@ from ase.build import bulk, molecule
 from ase.constraints import FixAtoms, FixCartesian, FixScaled
 
 from tripet.errors import InputError
-from tripet.files.reading import read_structure, read_structures
+from tripet.files.reading.structures import read_structure, read_structures
 
 FORMATS = {
     "a.xyz": {},

@@ -16,8 +16,8 @@ from oracle import structure
 from toy import Toy
 
 from tripet.engine.potential import Potential
-from tripet.files.inputs import Inputs
-from tripet.files.reading import read_structure
+from tripet.files.reading.inputs import Inputs
+from tripet.files.reading.structures import read_structure
 
 
 def origins(name):

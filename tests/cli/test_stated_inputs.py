@@ -6,7 +6,7 @@ import pytest
 from oracle import checkpoint_path
 from structure_files import DATA, assert_close, saved, speeds
 
-from tripet.files.reading import read_structure
+from tripet.files.reading.structures import read_structure
 
 INPUTS = DATA / "inputs"
 CONDITIONED = checkpoint_path("conditioning")

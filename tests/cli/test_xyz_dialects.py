@@ -19,9 +19,9 @@ from structure_files import (
     speeds,
 )
 
-from tripet.files.needs import Need
-from tripet.files.overlaps import OVERLAP, overlapping_pairs
-from tripet.files.reading import parse, read_entries
+from tripet.files.reading.needs import Need
+from tripet.files.reading.overlaps import OVERLAP, overlapping_pairs
+from tripet.files.reading.structures import parse, read_entries
 
 POSITIONS = ("0 0 0.12", "0 0.76 -0.48", "0 -0.76 -0.48")
 CELL = [[5, 0, 0], [1, 6, 0], [0, 0, 7]]

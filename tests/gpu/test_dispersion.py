@@ -10,7 +10,7 @@ from oracle import assert_same, checkpoint_path, structure
 
 import tripet
 from tripet.bench.workloads import crystals
-from tripet.files.reading import read_structure
+from tripet.files.reading.structures import read_structure
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:a step could not be captured")]
 pytest.importorskip("tad_dftd3")

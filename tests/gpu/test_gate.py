@@ -80,9 +80,9 @@ def test_with_the_portable_kernel_and_amperes_instructions():
     script = """
 from gate import assert_gate, workload
 from widening import wide_demo
-from tripet.kernels import backend
-from tripet.kernels.launch import Card
-from tripet.kernels.products.portable import portable_product
+from tripet.backends.kernels import backend
+from tripet.backends.kernels.launch import Card
+from tripet.backends.kernels.products.portable import portable_product
 
 backend.probed_card = Card.of
 assert_gate("demo, portable kernel with Ampere's instructions", "demo", workload("water192"), ("fp16x3", "tf32x3"))

@@ -10,7 +10,7 @@ from oracle import assert_same
 import tripet
 from tripet.checkpoint.seeded import SHAPES, seeded_checkpoint
 from tripet.errors import OutOfMemoryError
-from tripet.files.reading import read_structure
+from tripet.files.reading.structures import read_structure
 
 pytestmark = pytest.mark.gpu
 

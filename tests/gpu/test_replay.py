@@ -19,7 +19,7 @@ from tripet.ase import PETCalculator
 from tripet.bench.workloads import crystals
 from tripet.engine.core import Core
 from tripet.engine.potential import open_checkpoint
-from tripet.files.reading import read_structure
+from tripet.files.reading.structures import read_structure
 from tripet.structures.packing import pack
 
 pytestmark = pytest.mark.gpu

@@ -11,14 +11,14 @@ import triton
 from ase.build import bulk
 from triton.backends.compiler import GPUTarget
 
+from tripet.backends.kernels import backend
+from tripet.backends.kernels.launch import Card, rehearsal
+from tripet.backends.kernels.network import attention
+from tripet.backends.kernels.products.standalone import standalone_product
 from tripet.checkpoint.seeded import SHAPES, seeded_checkpoint
 from tripet.engine.engine import Engine
 from tripet.engine.heads import Request
 from tripet.engine.staging import Staging
-from tripet.kernels import backend
-from tripet.kernels.launch import Card, rehearsal
-from tripet.kernels.network import attention
-from tripet.kernels.products.standalone import standalone_product
 from tripet.numerics.precisions import PRECISIONS
 from tripet.numerics.strategy import Arithmetic
 from tripet.ops.dispersion import DEFAULT_REACH, Dispersion

@@ -37,13 +37,13 @@ def load(**options):
 
 
 def plant_in_products(monkeypatch):
-    from tripet.kernels.products import multiply
+    from tripet.backends.kernels.products import multiply
 
     monkeypatch.setattr(multiply, "truncation_loss", lambda *_: 1e-3)
 
 
 def plant_in_attention(monkeypatch):
-    from tripet.kernels.network import attention
+    from tripet.backends.kernels.network import attention
 
     def wrong(arrays, gradients, layout, attend=attention.attend):
         attend(arrays, gradients, layout)

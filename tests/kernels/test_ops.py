@@ -9,9 +9,9 @@ from ase.build import bulk
 from fused import DEVICE
 from oracle import structure
 
+from tripet.backends.plain.backend import PlainBackend
 from tripet.checkpoint.seeded import SHAPES
 from tripet.numerics.precisions import PRECISIONS
-from tripet.ops.plain_backend import PlainBackend
 from tripet.ops.weights import AffineNorm, Linear, Norm, Projection, Table
 from tripet.structures.checks import Checker
 from tripet.structures.packing import pack
@@ -85,7 +85,7 @@ class Bench:
 
 @pytest.fixture(autouse=True)
 def tiles_chosen_afresh():
-    from tripet.kernels.products.multiply import _tiling
+    from tripet.backends.kernels.products.multiply import _tiling
 
     _tiling.cache_clear()
     yield
@@ -93,7 +93,7 @@ def tiles_chosen_afresh():
 
 
 def assert_twins(operation, precision="fp16x3", gradients=True):
-    from tripet.kernels.backend import FusedBackend
+    from tripet.backends.kernels.backend import FusedBackend
 
     results, checker = [], Checker(tuple(range(1, 103)), HYPERS)
     for backend_type, name in ((FusedBackend, precision), (PlainBackend, "fp64")):
@@ -227,9 +227,9 @@ def test_without_a_gradient(operation):
 @pytest.mark.parametrize("tile", PORTABLE_TILES, ids=str)
 @pytest.mark.parametrize("operation", PRODUCTS)
 def test_portable_products(operation, tile, monkeypatch):
-    from tripet.kernels import backend
-    from tripet.kernels.launch import Card
-    from tripet.kernels.products import tiles
+    from tripet.backends.kernels import backend
+    from tripet.backends.kernels.launch import Card
+    from tripet.backends.kernels.products import tiles
 
     monkeypatch.setattr(backend, "probed_card", Card.of)
     monkeypatch.setattr(tiles, "portable_tile", lambda *_: tiles.PortableTile(*tile))
@@ -240,7 +240,7 @@ def test_portable_products(operation, tile, monkeypatch):
 @pytest.mark.parametrize("tile", HOPPER_TILES, ids=str)
 @pytest.mark.parametrize("operation", PRODUCTS)
 def test_hopper_products(operation, tile, monkeypatch):
-    from tripet.kernels.products import multiply, tiles
+    from tripet.backends.kernels.products import multiply, tiles
 
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
@@ -268,7 +268,7 @@ def test_hopper_products(operation, tile, monkeypatch):
     ],
 )
 def test_attention(head_width, expected_tokens, precision, monkeypatch):
-    from tripet.kernels.network import tiles
+    from tripet.backends.kernels.network import tiles
 
     choose = tiles.attention_tiles
     monkeypatch.setattr(tiles, "attention_tiles", lambda lanes, _, *rest: choose(lanes, expected_tokens, *rest))
@@ -277,14 +277,14 @@ def test_attention(head_width, expected_tokens, precision, monkeypatch):
 
 
 def test_without_gluon_hopper_takes_the_portable_kernel(monkeypatch):
-    from tripet.kernels import backend
-    from tripet.kernels.launch import Card
-    from tripet.kernels.products import multiply
+    from tripet.backends.kernels import backend
+    from tripet.backends.kernels.launch import Card
+    from tripet.backends.kernels.products import multiply
 
     card = replace(Card.of(DEVICE), capability=90)
     with monkeypatch.context() as patch:
         patch.setattr(Card, "of", lambda device: card)
-        patch.setitem(sys.modules, "tripet.kernels.products.hopper", None)
+        patch.setitem(sys.modules, "tripet.backends.kernels.products.hopper", None)
         patch.setattr(multiply, "_hopper", multiply._hopper.__wrapped__)
         patch.setattr(multiply, "_measured_loss", multiply._measured_loss.__wrapped__)
         probed = multiply.probed_card.__wrapped__(DEVICE)

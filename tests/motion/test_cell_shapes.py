@@ -9,8 +9,8 @@ from ase.spacegroup import crystal
 from toy import Toy
 
 import tripet
-from tripet.motion.symmetry import find_symmetry
-from tripet.motion.vacuum import strained_directions
+from tripet.constraints.symmetry import find_symmetry
+from tripet.constraints.vacuum import strained_directions
 
 pytestmark = pytest.mark.filterwarnings("ignore:Set OLD_ERROR_HANDLING")
 

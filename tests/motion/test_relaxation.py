@@ -18,10 +18,10 @@ from toy import Toy
 import tripet
 from tripet.ase import PETCalculator
 from tripet.bench.workloads import crystals, hard_starts
+from tripet.constraints.symmetry import find_symmetry
 from tripet.errors import OutOfMemoryError, StructureError
 from tripet.motion.algebra import Segments
 from tripet.motion.lbfgs import Lbfgs
-from tripet.motion.symmetry import find_symmetry
 
 pytestmark = pytest.mark.filterwarnings("ignore:Set OLD_ERROR_HANDLING")
 

@@ -19,9 +19,9 @@ from hypothesis import strategies as st
 from validate import faults
 from validate.faults import BASELINE, SOUND, Parabola, compare, crystal, faulty
 
+from tripet.backends.cpu.affine import CpuAffine
 from tripet.errors import InputError
 from tripet.numerics.precisions import PRECISIONS
-from tripet.ops.affine import CpuAffine
 from tripet.validate import Candidate, Thresholds, make_plan, validate
 from tripet.validate.checks import cost, dynamics
 from tripet.validate.checks.nve import Conservation
@@ -355,7 +355,7 @@ def test_overlapping_operations_are_counted_once():
 
 def test_the_kernels_that_list_edges_count_as_graph_building():
     pytest.importorskip("triton")
-    from tripet.kernels.geometry.edges import count_edges, fill_edges, pair_edges
+    from tripet.backends.kernels.geometry.edges import count_edges, fill_edges, pair_edges
 
     for kernel in (count_edges, fill_edges, pair_edges):
         assert apportion([Span(kernel.fn.__name__, 0, 1)])["graph building"] == 1

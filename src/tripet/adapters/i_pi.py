@@ -16,8 +16,8 @@ from tripet.checkpoint.hub import DEFAULT_MODEL
 from tripet.engine.potential import Model, Potential
 from tripet.engine.results import Result
 from tripet.errors import InputError
-from tripet.files.needs import needs_of
-from tripet.files.reading import read_structure
+from tripet.files.reading.needs import needs_of
+from tripet.files.reading.structures import read_structure
 
 __DRIVER_NAME__ = "tripet"
 __DRIVER_CLASS__ = "PETDriver"

@@ -15,7 +15,7 @@ from tripet.checkpoint.contents import Checkpoint, Hypers
 from tripet.checkpoint.hub import locate
 from tripet.checkpoint.seeded import SHAPES, seeded_checkpoint, with_seeded_llpr
 from tripet.errors import InputError
-from tripet.files.reading import read_structure
+from tripet.files.reading.structures import read_structure
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ def run_gemm(device: torch.device, budget: float) -> Iterator[dict[str, Any]]:
         schemes = (name for name, precision in PRECISIONS.items() if not precision.is_native)
         methods |= {name: partial(tripet.matmul, precision=name) for name in schemes}
     if supports_kernels(device):
-        from tripet.kernels.products.builtin_tf32x3 import builtin_tf32x3
+        from tripet.backends.kernels.products.builtin_tf32x3 import builtin_tf32x3
 
         methods["Triton's tf32x3"] = builtin_tf32x3
     generator = torch.Generator(device).manual_seed(0)

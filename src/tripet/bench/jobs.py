@@ -26,10 +26,10 @@ from tripet.bench.timing import seconds
 from tripet.checkpoint.contents import Hypers
 from tripet.checkpoint.seeded import SHAPES
 from tripet.engine.potential import Potential
-from tripet.files.inputs import Inputs
-from tripet.files.output import Destination
-from tripet.files.reading import read_structure
-from tripet.files.xyz import split_frames
+from tripet.files.reading.formats.xyz import split_frames
+from tripet.files.reading.inputs import Inputs
+from tripet.files.reading.structures import read_structure
+from tripet.files.restarts.output import Destination
 from tripet.motion.settings import MDSettings, RelaxSettings
 from tripet.runs.batches import run_batches
 from tripet.runs.digests import Digests

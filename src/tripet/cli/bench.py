@@ -78,7 +78,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _cases(arguments: argparse.Namespace, default_suite: str) -> dict[str, "Case"]:
     from tripet.bench.cases import CASES, SUITES, Case
-    from tripet.files.reading import read_structure
+    from tripet.files.reading.structures import read_structure
 
     if arguments.model or arguments.structure:
         if arguments.cases:

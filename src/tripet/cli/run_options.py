@@ -110,9 +110,9 @@ def start_session(
     export: tuple[Path, str] | None = None,
 ) -> AbstractContextManager["Session"]:
     """`derived` are the files to be made from the finished output. `export` is a folder and a format."""
-    from tripet.files.inputs import Inputs
-    from tripet.files.labels import LabelKeys
-    from tripet.files.output import Destination
+    from tripet.files.labels.rule import LabelKeys
+    from tripet.files.reading.inputs import Inputs
+    from tripet.files.restarts.output import Destination
     from tripet.runs.opening import open_session
 
     inputs = Inputs(arguments.files, arguments.output)
@@ -129,8 +129,8 @@ def start_session(
     # Before torch and the model, which take seconds to load.
     destination.check(*filter(None, (log, *derived)))
     if export:
-        from tripet.files.export import export_names
-        from tripet.files.leftovers import old_exports
+        from tripet.files.restarts.leftovers import old_exports
+        from tripet.files.writing.export import export_names
 
         folder, kind = export
         destination.check_folder(folder)

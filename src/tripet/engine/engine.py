@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 import torch
 
+from tripet.backends.plain.backend import PlainBackend
 from tripet.checkpoint.contents import Checkpoint
 from tripet.engine.core import Core
 from tripet.engine.heads import Request
@@ -16,7 +17,6 @@ from tripet.engine.results import Result, collect
 from tripet.errors import OutOfMemoryError, StructureError
 from tripet.host_memory import is_allocation_failure, reuse_freed_memory
 from tripet.numerics.strategy import Arithmetic
-from tripet.ops.plain_backend import PlainBackend
 from tripet.ops.protocol import Backend
 from tripet.structures.checks import Checker
 from tripet.structures.packing import Batch, Structure
@@ -46,7 +46,7 @@ class Engine:
             reuse_freed_memory()
         backend_type: Callable[..., Backend[Any]] = PlainBackend
         if is_fused:
-            from tripet.kernels.backend import FusedBackend as backend_type  # type: ignore[no-redef]
+            from tripet.backends.kernels.backend import FusedBackend as backend_type  # type: ignore[no-redef]
         backend = backend_type(self._checker, hypers, arithmetic.for_attention(hypers.head_width), device)
         with backend.running():
             self.core = Core(checkpoint, targets, arithmetic, backend, device)

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tripet.atomic import write_atomically
+from tripet.backends.kernels.launch import code_version
 from tripet.checkpoint.contents import Checkpoint
 from tripet.engine.engine import outputs_for
 from tripet.engine.heads import Request
@@ -25,7 +26,6 @@ from tripet.engine.planning import Planner
 from tripet.engine.results import Result, collect
 from tripet.engine.samples import Values, limits_for, relative_errors, sample_structure, values_of
 from tripet.errors import KernelError
-from tripet.kernels.launch import code_version
 from tripet.model.network import Network
 from tripet.ops.protocol import EdgeSet, Part
 from tripet.structures.capacities import atom_capacity

@@ -13,13 +13,13 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from tripet.backends.kernels.geometry.neighbor_list import FusedNeighborList
+from tripet.backends.kernels.launch import rehearsal
 from tripet.engine.capture import Graph, GraphPool
 from tripet.engine.heads import Request
 from tripet.engine.memory import GIB
 from tripet.engine.planning import Planner
 from tripet.engine.staging import Staging
-from tripet.kernels.geometry.neighbor_list import FusedNeighborList
-from tripet.kernels.launch import rehearsal
 from tripet.structures.capacities import atom_capacity, round_up, structure_capacity
 from tripet.structures.packing import Batch
 from tripet.structures.readings import FLAGS, Readings

@@ -5,7 +5,7 @@ from itertools import chain
 import numpy as np
 import torch
 
-from tripet.kernels import transfer
+from tripet.backends.kernels import transfer
 from tripet.structures.packing import Batch
 from tripet.structures.readings import COLUMNS, Readings, structure_rows
 from tripet.structures.system import DTYPES, System, shapes_of

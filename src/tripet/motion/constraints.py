@@ -8,8 +8,8 @@ from ase.constraints import FixSymmetry, Hookean
 from ase.geometry import find_mic
 from ase.stress import full_3x3_to_voigt_6_stress
 
-from tripet.motion.freedom import holds_momenta, is_pair_restraint
-from tripet.motion.rigid import RigidConstraints, is_rigid
+from tripet.constraints.freedom import holds_momenta, is_pair_restraint
+from tripet.constraints.rigid import RigidConstraints, is_rigid
 
 
 class Constraints:

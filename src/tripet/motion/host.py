@@ -9,9 +9,9 @@ import torch
 from ase import Atoms
 from torch import Tensor
 
+from tripet.constraints.freedom import blaming_constraints
 from tripet.errors import InputError
 from tripet.motion.constraints import Constraints
-from tripet.motion.freedom import blaming_constraints
 from tripet.motion.table import Table
 
 

@@ -12,13 +12,13 @@ from tripet.engine.potential import Potential
 from tripet.errors import OutOfMemoryError
 from tripet.host_memory import is_allocation_failure
 from tripet.motion.algebra import download
-from tripet.motion.extras import extras_of
 from tripet.motion.host import HostConstraints
 from tripet.motion.relaxation import Relaxation, SinglePoint
 from tripet.motion.residents import Residents, Room
 from tripet.motion.settings import RelaxSettings
 from tripet.motion.systems import system_of, table_of
 from tripet.motion.table import NOTHING, Table
+from tripet.structures.extras import extras_of
 
 MOST_BATCH_ATOMS = 16_384
 """Enough to fill a GPU. A larger batch would leave more of it idle at the end of a job."""

@@ -5,9 +5,7 @@ import hashlib
 import numpy as np
 from ase import Atoms, units
 
-from tripet.errors import StructureError
-from tripet.motion.constraints import Constraints
-from tripet.motion.freedom import (
+from tripet.constraints.freedom import (
     blaming_constraints,
     degrees_of_freedom,
     device_mask,
@@ -16,11 +14,13 @@ from tripet.motion.freedom import (
     require_virials,
     unanchored_axes,
 )
+from tripet.constraints.symmetry import find_symmetry
+from tripet.constraints.vacuum import strained_directions
+from tripet.errors import StructureError
+from tripet.motion.constraints import Constraints
 from tripet.motion.noise import generator, thermal_momenta
 from tripet.motion.settings import MDSettings, RelaxSettings
-from tripet.motion.symmetry import find_symmetry
 from tripet.motion.table import Table
-from tripet.motion.vacuum import strained_directions
 
 
 def single_point_start(atoms: Atoms) -> Table:

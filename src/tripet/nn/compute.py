@@ -70,8 +70,8 @@ def compute(x: Tensor, weight: Tensor, bias: Tensor | None, precision: str, stra
 def _kernels_on(device: torch.device) -> Callable[..., Tensor] | None:
     if select_device(device).type == "cpu":
         return None
-    from tripet.kernels.products.multiply import probed_card
-    from tripet.kernels.products.standalone import standalone_product
+    from tripet.backends.kernels.products.multiply import probed_card
+    from tripet.backends.kernels.products.standalone import standalone_product
 
     with torch.cuda.device(device):
         return partial(standalone_product, probed_card(device))

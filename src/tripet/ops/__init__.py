@@ -1,1 +1,1 @@
-"""Operations the size of one fusion: their protocol, and their plain-torch form."""
+"""What a backend provides, and the physics that the backends share."""

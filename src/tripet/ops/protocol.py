@@ -1,4 +1,4 @@
-"""What a backend provides: plain torch in this package, and Triton in `tripet.kernels`.
+"""What a backend provides: plain torch in this package, and Triton in `tripet.backends.kernels`.
 
 A step goes from a `NeighborList` to `Pairs`, to an `EdgeSet`, to the `Ops` that PET is wired from, and back.
 """

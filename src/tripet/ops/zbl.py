@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tripet.backends.plain.pairs import PlainPairs
 from tripet.ops.indexing import sum_into
 from tripet.ops.near import add_by_autograd
-from tripet.ops.plain_pairs import PlainPairs
 from tripet.structures.readings import ENERGY
 
 COULOMB = 14.399645478425668

@@ -12,7 +12,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 
 from tripet.engine.potential import Potential
 from tripet.errors import InputError, StructureError
-from tripet.files.frames import Frame, without_labels
+from tripet.files.writing.frames import Frame, without_labels
 from tripet.motion.pool import Pool
 from tripet.motion.settings import COUNT, MDSettings, RelaxSettings, ramp_settings
 from tripet.properties.arguments import require_potential

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 from ase.units import GPa
 
+from tripet.constraints.symmetry import space_group
 from tripet.errors import BAD_INPUT
-from tripet.files.contents import describe, describe_many
-from tripet.files.inputs import Origin
-from tripet.files.needs import Need
-from tripet.files.output import Output, Stream
-from tripet.files.reading import Entry, read_structure
-from tripet.files.restart import OUTPUT
-from tripet.files.unsaved import continues_frames
+from tripet.files.reading.contents import describe, describe_many
+from tripet.files.reading.inputs import Origin
+from tripet.files.reading.needs import Need
+from tripet.files.reading.structures import Entry, read_structure
+from tripet.files.restarts.output import Output, Stream
+from tripet.files.restarts.restart import OUTPUT
+from tripet.files.restarts.unsaved import continues_frames
 from tripet.motion.settings import RelaxSettings
-from tripet.motion.symmetry import space_group
 from tripet.motion.table import Table
 from tripet.runs.digests import Digests, make_digests
 from tripet.runs.rounds import Order, Report, Rounds, progress_of, share_out

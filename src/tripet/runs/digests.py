@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tripet.atomic import replacing
 from tripet.errors import InputError
-from tripet.files.export import TABLE_COLUMNS, as_csv, export, table_row
-from tripet.files.labels import LabelKeys, labels_of
-from tripet.files.parity import Comparison, Parity, compare
-from tripet.files.xyz import FrameText, split_frames
+from tripet.files.labels.parity import Comparison, Parity, compare
+from tripet.files.labels.rule import LabelKeys, labels_of
+from tripet.files.reading.formats.xyz import FrameText, split_frames
+from tripet.files.writing.export import TABLE_COLUMNS, as_csv, export, table_row
 from tripet.runs.tasks import PARCEL_ATOMS, in_parcels
 
 if TYPE_CHECKING:

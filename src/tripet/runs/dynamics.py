@@ -12,15 +12,15 @@ import numpy as np
 from ase import Atoms
 
 from tripet.errors import BAD_INPUT, InputError
-from tripet.files.contents import describe, describe_many
-from tripet.files.frames import Frame, drop_fields, format_frames
-from tripet.files.leftovers import trajectory_paths
-from tripet.files.log import continues_log, log_header, log_rows, plot_log
-from tripet.files.needs import Need, needs_of_motion
-from tripet.files.output import Output, Stream
-from tripet.files.reading import parse, parse_frame
-from tripet.files.restart import LOG, OUTPUT
-from tripet.files.unsaved import continues_frames
+from tripet.files.reading.contents import describe, describe_many
+from tripet.files.reading.needs import Need, needs_of_motion
+from tripet.files.reading.structures import parse, parse_frame
+from tripet.files.restarts.leftovers import trajectory_paths
+from tripet.files.restarts.output import Output, Stream
+from tripet.files.restarts.restart import LOG, OUTPUT
+from tripet.files.restarts.unsaved import continues_frames
+from tripet.files.writing.frames import Frame, drop_fields, format_frames
+from tripet.files.writing.log import continues_log, log_header, log_rows, plot_log
 from tripet.motion.integrator import PEAK_UNCERTAINTIES, thermodynamics
 from tripet.motion.settings import MOST_REPLICAS, MDSettings
 from tripet.runs.session import UNFINISHED, Session

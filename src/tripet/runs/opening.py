@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from tripet.errors import InputError
-from tripet.files.inputs import Inputs
-from tripet.files.labels import USUAL_KEYS, LabelKeys
-from tripet.files.output import Destination
+from tripet.files.labels.rule import USUAL_KEYS, LabelKeys
+from tripet.files.reading.inputs import Inputs
+from tripet.files.restarts.output import Destination
 from tripet.runs.stopwatch import Stopwatch
 from tripet.runs.workers import Workers, worker_count
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tripet.files.needs import Need
+from tripet.files.reading.needs import Need
 from tripet.motion.pool import Harvest, Pool
 from tripet.motion.settings import RelaxSettings
 from tripet.motion.table import NOTHING, Table

@@ -13,10 +13,10 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from tripet.engine.potential import Potential
-from tripet.files.inputs import Inputs
-from tripet.files.labels import USUAL_KEYS, LabelKeys
-from tripet.files.needs import Need, needs_of
-from tripet.files.output import Destination, Output, Stream
+from tripet.files.labels.rule import USUAL_KEYS, LabelKeys
+from tripet.files.reading.inputs import Inputs
+from tripet.files.reading.needs import Need, needs_of
+from tripet.files.restarts.output import Destination, Output, Stream
 from tripet.runs.stopwatch import Stopwatch
 from tripet.runs.team import Team
 from tripet.runs.workers import Workers

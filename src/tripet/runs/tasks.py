@@ -9,15 +9,15 @@ import numpy as np
 from ase import Atoms
 
 from tripet.errors import InputError
-from tripet.files.frames import Frame, drop_fields, format_frame, without_labels
-from tripet.files.inputs import Origin
-from tripet.files.labels import LabelKeys, has_labels
-from tripet.files.needs import Need, needs_of_motion
-from tripet.files.reading import Entry, parse
-from tripet.motion.extras import PER_ATOM, PER_STRUCTURE, UNCERTAINTIES
+from tripet.files.labels.rule import LabelKeys, has_labels
+from tripet.files.reading.inputs import Origin
+from tripet.files.reading.needs import Need, needs_of_motion
+from tripet.files.reading.structures import Entry, parse
+from tripet.files.writing.frames import Frame, drop_fields, format_frame, without_labels
 from tripet.motion.settings import RelaxSettings
 from tripet.motion.starts import relaxation_start, single_point_start
 from tripet.motion.table import NOTHING, Table
+from tripet.structures.extras import PER_ATOM, PER_STRUCTURE, UNCERTAINTIES
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ from ase import Atoms
 from ase.build import add_adsorbate, bulk, fcc111
 
 from tripet.errors import InputError, StructureError
-from tripet.files.labels import labels_of
-from tripet.files.reading import read_structure
+from tripet.files.labels.rule import labels_of
+from tripet.files.reading.structures import read_structure
 from tripet.structures.checks import checked_geometry
 from tripet.structures.packing import Structure
 from tripet.structures.search import find_candidates, refuse_coincident_atoms

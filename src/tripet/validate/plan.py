@@ -13,7 +13,7 @@ import numpy as np
 from ase import Atoms
 
 from tripet.errors import InputError
-from tripet.files.reading import read_structures
+from tripet.files.reading.structures import read_structures
 from tripet.motion.settings import MOST_REPLICAS
 from tripet.validate.documents import Data, PathLike, to_json
 from tripet.validate.frames import Frame, full_workloads, small_workloads, with_companions

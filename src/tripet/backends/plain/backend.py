@@ -1,0 +1,144 @@
+"""The backend in plain torch. Its checks and its search run on the host, and its shapes follow the data."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.profiler import record_function
+
+from tripet.backends.cpu.affine import packs_weights
+from tripet.backends.cpu.edge_set import TapedEdgeSet
+from tripet.backends.plain.dispersion import PlainDispersion
+from tripet.backends.plain.edge_set import PlainEdgeSet
+from tripet.backends.plain.ops import PlainLinear, is_taped, prepare, storage_dtype
+from tripet.backends.plain.pairs import PlainPairs
+from tripet.checkpoint.contents import Hypers
+from tripet.errors import StructureError
+from tripet.numerics.precisions import Precision
+from tripet.numerics.torch_state import exact_arithmetic
+from tripet.ops.near import Near, pairs_within
+from tripet.ops.protocol import EdgeSet, Share
+from tripet.ops.weights import Linear
+from tripet.ops.zbl import PlainZbl
+from tripet.structures.checks import Checker
+from tripet.structures.packing import Batch
+from tripet.structures.search import HOST_BYTES_PER_PAIR, Candidates, refuse_too_many_pairs
+from tripet.structures.skin import SkinnedList, skin_for
+from tripet.structures.system import Checked, Flag, System
+
+
+class PlainBackend:
+    """See `Backend`. Off the kernels a strategy splits every product or none, so there is one `precision`."""
+
+    zbl = PlainZbl
+    dispersion = PlainDispersion
+
+    def __init__(self, checker: Checker, hypers: Hypers, precision: Precision, device: torch.device) -> None:
+        self.checker, self.hypers, self.precision, self.device = checker, hypers, precision, device
+        self.dtype, self.searches = storage_dtype(precision), 0
+        self._is_taped = is_taped(precision, device)
+
+    def search_radius(self, reach: float, atoms: int) -> float:
+        return reach + skin_for(atoms)
+
+    def prepare(self, linear: Linear, precision: Precision) -> PlainLinear:
+        return prepare(linear, precision, self.device)
+
+    def prepared_bytes(self, precision: Precision) -> int:
+        return self.dtype.itemsize * (2 if packs_weights(precision, self.device) else 1)
+
+    def store(self, values: Tensor) -> Tensor:
+        return values.to(self.device, self.dtype)
+
+    def neighbor_list(self, reach: float, atoms: int, structures: int) -> "PlainNeighborList":
+        return PlainNeighborList(self, reach)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        # A result that is not finite is flagged, so NumPy need not warn of it.
+        with torch.inference_mode(False), torch.enable_grad(), exact_arithmetic(self.device), np.errstate(all="ignore"):
+            yield
+
+    @contextmanager
+    def sample(self, atoms: int, edges: int) -> Iterator[EdgeSet]:
+        centres, lengths = np.arange(edges) * atoms // max(edges, 1), np.full((edges, 4), self.hypers.cutoff / 4)
+        # Mirrored, so that each edge has a reverse other than itself.
+        near = Near(*map(self.for_geometry, (centres, atoms - 1 - centres, lengths[:, :3], lengths[:, 3])))
+        checked = Checked(*[torch.zeros(atoms, dtype=torch.int32, device=self.device)] * len(Checked._fields))
+        # A fixed radius keeps every pair.
+        yield self.edge_set(near, checked, replace(self.hypers, num_neighbors_adaptive=None), None)
+
+    def for_geometry(self, values: np.ndarray) -> Any:
+        """As the kind of array that the pairs and edges are made of."""
+        return values if self._is_taped else torch.from_numpy(values).to(self.device)
+
+    def edge_set(self, near: Near[Any], checked: Checked, hypers: Hypers, share: Share | None) -> EdgeSet:
+        if self._is_taped:
+            return TapedEdgeSet(near, checked, hypers, share)
+        return PlainEdgeSet(near, checked, hypers, self.precision, share)
+
+
+class PlainNeighborList:
+    """See `NeighborList`. It keeps a list for each structure."""
+
+    def __init__(self, backend: PlainBackend, reach: float) -> None:
+        self._backend, self._reach = backend, reach
+        self._lists: dict[int, SkinnedList] = {}
+        self.nbytes = 0
+
+    def pairs(self, system: System, share: Share | None = None) -> PlainPairs:
+        backend = self._backend
+        with record_function("tripet.graph"):
+            batch = Batch.read(system)
+            checked, lattices, candidates = self._check_and_search(batch, share)
+            self.nbytes = HOST_BYTES_PER_PAIR * len(candidates.neighbors)
+            centres, neighbors = np.arange(len(lattices)).repeat(candidates.counts), candidates.neighbors.astype(int)
+            arrays = batch.positions, lattices, centres, neighbors, candidates.shifts
+            near = pairs_within(self._reach, *map(backend.for_geometry, arrays))
+            return PlainPairs(system, checked, near, backend.edge_set(near, checked, backend.hypers, share))
+
+    def grow(self) -> bool:
+        return False
+
+    def _check_and_search(self, batch: Batch, share: Share | None) -> tuple[Checked, np.ndarray, Candidates]:
+        """Also gives each atom's lattice."""
+        count, sizes = len(batch.cells), np.diff(batch.starts)
+        flags, conditions = np.zeros((2, count), np.int32)
+        volumes, lattices, elements = np.zeros(count), np.zeros((count, 3, 3)), np.zeros(batch.starts[-1], np.int32)
+        own = share.atoms if share else slice(0, len(elements))
+        radius = self._backend.search_radius(self._reach, len(elements))
+        old, self._lists, has_searched = self._lists, {}, False
+        for index in range(count):
+            structure, atoms, flags[index] = batch.structure(index), slice(*batch.starts[index:][:2]), Flag.BAD_INPUT
+            centres = range(sizes[index])[max(own.start - atoms.start, 0) : max(own.stop - atoms.start, 0)]
+            try:
+                elements[atoms], lattice, volumes[index], conditions[index] = self._backend.checker(structure)
+                flags[index], kept = Flag.CROWDED, old.pop(index, None)
+                if (
+                    kept is None
+                    or kept.centres != centres
+                    or not kept.covers(structure.positions, lattice, self._reach)
+                ):
+                    del kept  # Frees the old list before the new one is made.
+                    kept, has_searched = SkinnedList.find(structure.positions, lattice, radius, centres), True
+            except StructureError:
+                continue
+            self._lists[index], lattices[index], flags[index] = kept, lattice, 0
+        self._backend.searches += has_searched
+        if share:
+            share.take_largest(torch.from_numpy(flags))  # A structure may be too crowded on one rank alone.
+        found = [Candidates.none(size) if flags[k] else self._lists[k].candidates for k, size in enumerate(sizes)]
+        candidates = Candidates(
+            np.concatenate([listed.counts for listed in found]),
+            np.concatenate([listed.neighbors + start for listed, start in zip(found, batch.starts, strict=False)]),
+            np.concatenate([listed.shifts for listed in found]),
+        )
+        refuse_too_many_pairs(len(candidates.neighbors), radius)
+        structures = np.repeat(np.arange(count, dtype=np.int32), sizes)
+        arrays = flags, volumes, structures, elements, conditions[structures]
+        checked = Checked(*(torch.from_numpy(array).to(self._backend.device) for array in arrays))
+        return checked, lattices[structures], candidates

@@ -1,0 +1,1 @@
+"""Reference energies, forces and stresses: finding them, and the errors against them."""

@@ -1,0 +1,1 @@
+"""Structures from files, with a module for each format."""

@@ -1,0 +1,145 @@
+"""A command's inputs: files, folders of them, and ASE's `file@0:10`."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+from tripet.errors import InputError
+from tripet.files.reading.formats import is_named_as_structures
+from tripet.files.reading.structures import CutShortError, Entry, count_entries, locate, read_entries
+from tripet.files.restarts.restart import restart_path_of
+
+_SELECTION = re.compile(r"(.+)@(-?\d+|(?:-?\d+)?(?::(?:-?\d+)?){1,2})", re.DOTALL)
+_ALL = slice(None)
+# What a spreadsheet would take for a formula, or a reader of extended XYZ for a number or a flag.
+_NOT_TEXT = re.compile(r"(?is)[\s=+\-@].*|(?:[\d\s.,+\-_etf]|true|false|nan|inf(?:inity)?)+")
+
+
+class Origin(NamedTuple):
+    """Where a structure came from, by the names of its fields in the output."""
+
+    source_file: str
+    source_frame: int
+
+
+class _File(NamedTuple):
+    name: str
+    frames: slice
+
+
+class Inputs:
+    """Their structures form one sequence. Of several files, a bad one counts as one bad structure."""
+
+    def __init__(self, names: Sequence[str], output: Path | None = None) -> None:
+        """A folder's files leave out what an earlier run wrote to `output`."""
+        self._files: list[_File] = []
+        self.passed_over: list[str] = []
+        """What the folders hold besides."""
+        self.has_folder = False
+        for given in names:
+            name, frames = _split(given)
+            if Path(name).is_dir():
+                self._add_folder(name, frames, output)
+            else:
+                locate(name)
+                self._files.append(_File(name, frames))
+        self.is_one_whole_file = not self.has_folder and [file.frames for file in self._files] == [_ALL]
+
+    def __iter__(self) -> Iterator[tuple[Origin, Entry]]:
+        return chain.from_iterable(map(self._entries, self._files))
+
+    def paths(self) -> Iterator[Path]:
+        """Without those that lead nowhere, such as a broken link in a folder."""
+        for file in self._files:
+            with suppress(InputError):
+                yield locate(file.name)
+
+    def count(self) -> int:
+        """Of the entries, without parsing them where the format allows."""
+        return sum(max(len(range(count_entries(name))[frames]), 1) for name, frames in self._files)
+
+    def digest(self) -> str:
+        """Of the contents and the choice of frames. For one whole file it is that file's SHA-256."""
+        if self.is_one_whole_file:
+            return _digest(self._files[0].name)
+        whole = hashlib.sha256()
+        for name, frames in self._files:
+            whole.update(f"{frames.start}:{frames.stop}:{frames.step} ".encode())
+            with suppress(OSError, InputError):
+                whole.update(_digest(name).encode())
+        return whole.hexdigest()
+
+    def _add_folder(self, folder: str, frames: slice, output: Path | None) -> None:
+        self.has_folder, before = True, len(self._files)
+        own = set()
+        if output and output.parent.is_dir() and output.parent.samefile(folder):
+            restart = restart_path_of(output)
+            if restart.exists() or (output.is_file() and not output.stat().st_size):
+                own = {output.name, restart.name}
+        for name in sorted({path.name for path in Path(folder).iterdir()} - own, key=_by_numbers):
+            path = os.path.join(folder, name)  # noqa: PTH118, since a Path would intern every name.
+            if name.startswith("."):
+                continue
+            if is_named_as_structures(name) and not Path(path).is_dir():
+                self._files.append(_File(path, frames))
+            else:
+                self.passed_over.append(path)
+        if len(self._files) == before:
+            raise InputError(
+                f"the folder {folder} has no file that is named like a structure's (.cif, .xyz, POSCAR, ...)"
+            )
+
+    def _entries(self, file: _File) -> Iterator[tuple[Origin, Entry]]:
+        label, frame = _as_text(file.name), 0
+        try:
+            for frame, entry in _selected(*file):
+                yield Origin(label, frame), entry
+        except InputError as error:
+            if len(self._files) == 1:
+                raise
+            yield Origin(label, frame), error
+
+
+def _split(given: str) -> _File:
+    """A file that has @ in its name comes first."""
+    if os.path.lexists(given) or not (match := _SELECTION.fullmatch(given)):
+        return _File(given, _ALL)
+    numbers = [int(word) if word else None for word in match[2].split(":")]
+    if len(numbers) == 1:
+        return _File(match[1], slice(int(match[2]), int(match[2]) + 1 or None))
+    if (frames := slice(*numbers)).step is not None and frames.step < 1:
+        raise InputError(f"the step in {given} must be 1 or more")
+    return _File(match[1], frames)
+
+
+def _selected(name: str, frames: slice) -> Iterator[tuple[int, Entry]]:
+    counts_back = min(frames.start or 0, frames.stop or 0) < 0
+    wanted, is_empty = range(count_entries(name) if counts_back else 2**62)[frames], True
+    # The range comes first, so that nothing is read beyond it.
+    for frame, entry in zip(range(max(wanted.stop, 1)), read_entries(name), strict=False):
+        if frame in wanted or isinstance(entry, CutShortError):
+            is_empty = False
+            yield frame, entry
+    if is_empty:
+        raise InputError(f"{name} has none of the frames that follow the @; they count from 0")
+
+
+def _digest(name: str) -> str:
+    with locate(name).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _by_numbers(name: str) -> tuple[str, str]:
+    """So that 2.cif comes before 10.cif."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name
+
+
+def _as_text(name: str) -> str:
+    """A path to the same file, which stays text in a frame and in a table."""
+    name = os.fsencode(name).decode(errors="replace")
+    return f"./{name}" if _NOT_TEXT.fullmatch(name) else name

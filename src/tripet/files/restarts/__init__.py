@@ -1,0 +1,1 @@
+"""The restart file, and the outputs that are kept in step with it."""

@@ -1,0 +1,1 @@
+"""Frames, tables, exported structures and logs."""

@@ -1,0 +1,103 @@
+"""A finished frame as a row of a table, and as a file of its own."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import ase.io
+import numpy as np
+from ase import Atoms
+from ase.constraints import FixedLine, FixedPlane, FixScaled
+from ase.io.formats import get_compression
+
+from tripet.atomic import replacing
+from tripet.constraints.freedom import move_mask
+from tripet.constraints.symmetry import space_group
+from tripet.errors import InputError
+from tripet.files.reading.inputs import Inputs
+
+TABLE_COLUMNS = (
+    *("source_file", "source_frame", "source_index", "formula", "atoms", "energy_eV", "energy_per_atom_eV"),
+    *("volume_A3", "space_group", "converged", "energy_uncertainty_eV"),
+)
+_ANGLE = 1e-4
+"""In radians: a cell vector that is this close to a free direction lies along it."""
+
+
+def table_row(atoms: Atoms, symprec: float) -> list[Any]:
+    info, energy = atoms.info, float(atoms.calc.results["energy"])
+    return [
+        *(info.get(name) for name in TABLE_COLUMNS[:3]),
+        atoms.get_chemical_formula(),
+        len(atoms),
+        energy,
+        energy / len(atoms) if len(atoms) else None,
+        float(atoms.cell.volume) if atoms.pbc.any() and "stress" in atoms.calc.results else None,
+        space_group(atoms, symprec),
+        # Alone, `converged` is the input's own, such as a DFT code's.
+        info.get("converged") if "relax_steps" in info else None,
+        info.get("energy_uncertainty"),
+    ]
+
+
+def as_csv(rows: Iterable[Iterable[Any]]) -> str:
+    """All text is quoted, so that no choice of separator can split a name."""
+    text = io.StringIO()
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(rows)
+    return text.getvalue()
+
+
+def export_names(inputs: Inputs, kind: str) -> Iterator[str]:
+    """Of the files that a run makes if no structure fails."""
+    sources = [origin.source_file for origin, _ in inputs]
+    for index, source in enumerate(sources):
+        yield _export_name(index, len(sources), source, kind)
+
+
+def _export_name(index: int, count: int, source: str, kind: str) -> str:
+    """It begins with the index, so that no two are alike."""
+    stem = re.sub(r"\s", " ", Path(get_compression(source)[0]).stem[:50])
+    return f"{index:0{len(str(count - 1))}}-{stem}.{'cif' if kind == 'cif' else 'vasp'}"
+
+
+def export(atoms: Atoms, folder: Path, kind: str, count: int, overwrite: bool) -> None:
+    """`kind` is "cif" or "poscar", and `count` the number of structures in the run."""
+    if not len(atoms) or (atoms.cell.rank < 3 and (kind == "poscar" or atoms.pbc.any())):
+        raise InputError(f"a {kind.upper()} file needs atoms in a cell with three vectors")
+    name = _export_name(atoms.info["source_index"], count, str(atoms.info.get("source_file", "structure")), kind)
+    bare = Atoms(atoms.numbers, atoms.positions, cell=atoms.cell, pbc=atoms.cell.rank == 3)
+    if bare.cell.handedness < 0:
+        # The same lattice. A CIF has only lengths and angles, and would hold the mirror image.
+        bare.cell = -bare.cell.array
+    with replacing(folder / name, overwrite) as draft:
+        if kind == "cif":
+            ase.io.write(draft, bare, "cif")
+        else:
+            bare.constraints = _selective_dynamics(atoms)
+            ase.io.write(draft, bare, "vasp", direct=True, sort=True)
+
+
+def _selective_dynamics(atoms: Atoms) -> list[FixScaled]:
+    """The same freedom as the constraints on single atoms leave, in terms of the cell's vectors."""
+    if not atoms.constraints:
+        return []
+    vectors, normals = (rows / np.linalg.norm(rows, axis=1)[:, None] for rows in (atoms.cell, atoms.cell.reciprocal()))
+    # For each atom, a matrix whose range is the directions that it may not take.
+    held = ~move_mask(atoms)[:, None] * np.eye(3)
+    for constraint in atoms.constraints:
+        if isinstance(constraint, FixScaled):
+            held[constraint.index] += normals[constraint.mask].T @ normals[constraint.mask]
+        elif isinstance(constraint, FixedPlane | FixedLine):
+            along = np.outer(constraint.dir, constraint.dir)
+            held[constraint.index] += along if isinstance(constraint, FixedPlane) else np.eye(3) - along
+    fixed = np.einsum("vi,aij,vj->av", vectors, held, vectors) > _ANGLE**2
+    if (askew := fixed.sum(axis=1) != np.linalg.matrix_rank(held, tol=_ANGLE**2, hermitian=True)).any():
+        raise InputError(
+            f"atom {askew.argmax()} is free in directions that are not the cell's vectors, which selective dynamics "
+            "cannot express; change its constraint, or export as CIF"
+        )
+    masks = [mask for mask in np.unique(fixed, axis=0) if mask.any()]
+    return [FixScaled(np.flatnonzero((fixed == mask).all(axis=1)), mask) for mask in masks]
