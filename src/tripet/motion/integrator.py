@@ -11,9 +11,10 @@ from tripet.motion.algebra import EvenSegments, Segments, download
 from tripet.motion.barostat import Barostat, piston_masses
 from tripet.motion.host import Geometry, HostConstraints
 from tripet.motion.noise import Noise, decay
+from tripet.motion.results import Extra
 from tripet.motion.settings import MDSettings
 from tripet.motion.table import Table
-from tripet.structures.extras import PER_ATOM, UNCERTAINTIES, Extra
+from tripet.structures.extras import PER_ATOM, UNCERTAINTIES
 from tripet.structures.system import Outputs, System
 
 MAX_STRIDE = 1.0

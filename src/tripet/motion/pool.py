@@ -15,10 +15,10 @@ from tripet.motion.algebra import download
 from tripet.motion.host import HostConstraints
 from tripet.motion.relaxation import Relaxation, SinglePoint
 from tripet.motion.residents import Residents, Room
+from tripet.motion.results import extras_of
 from tripet.motion.settings import RelaxSettings
 from tripet.motion.systems import system_of, table_of
 from tripet.motion.table import NOTHING, Table
-from tripet.structures.extras import extras_of
 
 MOST_BATCH_ATOMS = 16_384
 """Enough to fill a GPU. A larger batch would leave more of it idle at the end of a job."""

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from tripet.motion.algebra import Segments, assign, download, fill
+from tripet.motion.results import Extra
 from tripet.motion.table import NOTHING, Table
-from tripet.structures.extras import PER_ATOM, Extra
+from tripet.structures.extras import PER_ATOM
 from tripet.structures.system import Outputs, System
 
 

@@ -12,13 +12,13 @@ from tripet.engine.potential import Potential
 from tripet.errors import InputError, OutOfMemoryError
 from tripet.files.writing.frames import Frame
 from tripet.motion.integrator import Integrator, thermodynamics
+from tripet.motion.results import extras_of
 from tripet.motion.settings import MDSettings
 from tripet.motion.starts import dynamics_start
 from tripet.motion.systems import system_of, table_of
 from tripet.motion.table import NOTHING, Table
 from tripet.runs.stopwatch import Stopwatch
 from tripet.runs.tasks import trajectory_frame
-from tripet.structures.extras import extras_of
 
 _RUN_SECONDS = 0.5
 """Long enough to hide the host's turn, and short enough to answer a signal. The bits do not depend on it."""
