@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
@@ -16,6 +17,7 @@ from tripet.files.restarts.restart import restart_path_of
 
 _SELECTION = re.compile(r"(.+)@(-?\d+|(?:-?\d+)?(?::(?:-?\d+)?){1,2})", re.DOTALL)
 _ALL = slice(None)
+_OUTCAR = re.compile(r"(?i)outcar.*|[^.].*\.outcar(\.(gz|bz2|xz))?")
 # What a spreadsheet would take for a formula, or a reader of extended XYZ for a number or a flag.
 _NOT_TEXT = re.compile(r"(?is)[\s=+\-@].*|(?:[\d\s.,+\-_etf]|true|false|nan|inf(?:inity)?)+")
 
@@ -41,6 +43,7 @@ class Inputs:
         self.passed_over: list[str] = []
         """What the folders hold besides."""
         self.has_folder = False
+        self._unread_outcars: list[str] = []
         for given in names:
             name, frames = _split(given)
             if Path(name).is_dir():
@@ -48,6 +51,8 @@ class Inputs:
             else:
                 locate(name)
                 self._files.append(_File(name, frames))
+        if self._unread_outcars:
+            self._warn_of_outcars()
         self.is_one_whole_file = not self.has_folder and [file.frames for file in self._files] == [_ALL]
 
     def __iter__(self) -> Iterator[tuple[Origin, Entry]]:
@@ -75,8 +80,9 @@ class Inputs:
         return whole.hexdigest()
 
     def _add_folder(self, folder: str, frames: slice, output: Path | None) -> None:
-        self.has_folder, before = True, len(self._files)
-        own = set()
+        """Add the files that are named like structures or, if there are none, the OUTCARs at any depth."""
+        self.has_folder = True
+        own, structures, others = set(), [], []
         if output and output.parent.is_dir() and output.parent.samefile(folder):
             restart = restart_path_of(output)
             if restart.exists() or (output.is_file() and not output.stat().st_size):
@@ -85,13 +91,28 @@ class Inputs:
             path = os.path.join(folder, name)  # noqa: PTH118, since a Path would intern every name.
             if name.startswith("."):
                 continue
-            if is_named_as_structures(name) and not Path(path).is_dir():
-                self._files.append(_File(path, frames))
-            else:
-                self.passed_over.append(path)
-        if len(self._files) == before:
+            (structures if is_named_as_structures(name) and not Path(path).is_dir() else others).append(path)
+        if structures:
+            # Only one level is searched, since an inner folder may be a huge tree that has nothing to do with the run.
+            self._unread_outcars += [outcar for path in others for outcar in _outcars(path, at_any_depth=False)]
+        else:
+            outcars = {path: _outcars(path, at_any_depth=True) for path in others}
+            structures, others = [*chain(*outcars.values())], [path for path in others if not outcars[path]]
+        if not structures:
             raise InputError(
-                f"the folder {folder} has no file that is named like a structure's (.cif, .xyz, POSCAR, ...)"
+                f"the folder {folder} has no file that is named like a structure's (.cif, .xyz, POSCAR, OUTCAR, ...)"
+            )
+        self._files += [_File(path, frames) for path in structures]
+        self.passed_over += others
+
+    def _warn_of_outcars(self) -> None:
+        named = {os.path.normpath(file.name) for file in self._files}
+        if unread := [path for path in self._unread_outcars if os.path.normpath(path) not in named]:
+            shown = f"{unread[0]} and {len(unread) - 1:,} more" if unread[1:] else unread[0]
+            warnings.warn(
+                f"passed over the steps and labels in {shown}, since a folder with other structure files does not "
+                "stand for its OUTCARs; to read those, name them, as in runs/*/OUTCAR",
+                stacklevel=1,
             )
 
     def _entries(self, file: _File) -> Iterator[tuple[Origin, Entry]]:
@@ -103,6 +124,15 @@ class Inputs:
             if len(self._files) == 1:
                 raise
             yield Origin(label, frame), error
+
+
+def _outcars(path: str, at_any_depth: bool) -> list[str]:
+    """The OUTCARs in the folder `path`, or `path` itself if it is one."""
+    paths = [] if os.path.isdir(path) else [path]  # noqa: PTH112
+    for folder, inner, names in os.walk(path):
+        inner[:] = [name for name in inner if at_any_depth and not name.startswith(".")]
+        paths += [f"{folder}{os.sep}{name}" for name in names]
+    return sorted((path for path in paths if _OUTCAR.fullmatch(path.rpartition(os.sep)[2])), key=_by_numbers)
 
 
 def _split(given: str) -> _File:
