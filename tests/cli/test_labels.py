@@ -13,7 +13,7 @@ from ase.units import Bohr, GPa, Hartree, kcal, mol
 
 from tripet.files.labels.rule import LabelKeys, labels_of
 from tripet.files.reading.formats.xyz import FrameText
-from tripet.files.writing.frames import Frame, format_frame
+from tripet.files.writing.frames import Frame, format_frame, without_labels
 from tripet.validate import frames
 
 
@@ -104,6 +104,10 @@ ATOMIC = frame(
     ("text", "keys"),
     [
         (ATOMIC, {}),
+        (ATOMIC.replace(" energy-unit=hartree", "").replace(" stress=", " Ha stress="), {}),
+        (ATOMIC.replace("energy-", "e_").replace("force-", "f_").replace("stress_units", "pressure_unit"), {}),
+        (ATOMIC.replace("energy-unit", "unit_of_energy"), {}),
+        (frame(f"energy=-3 stress={nine(STRESS / GPa)} units=GPa scf_converged=T"), {}),
         (frame(f"energy=-3 stress={numbers(STRESS)}"), {}),
         (frame(f"free_energy=-3 stresses={nine(STRESS)}", "force"), {}),
         (frame(f"Energy=-3 virial={numbers(-STRESS * VOLUME)} energy_cutoff=500", "dft_force"), {}),
@@ -213,3 +217,10 @@ def test_the_validator_finds_the_same_labels():
     np.testing.assert_allclose([labels["energy"], *labels["stress"]], [-3, *STRESS])
     with pytest.warns(UserWarning, match="pbe_energy looks like a label"):
         frames.Frame.of("a", FrameText(2, frame("pbe_energy=1")).parse())
+
+
+def test_short_names_get_a_note_and_are_dropped():
+    text = frame(f"E_pbe=1 dft_E0=2 Escf=3 vir={numbers(STRESS)} e_fermi=4", "frc")
+    assert sorted(note.split()[0] for note in labels_in(text).notes) == ["E_pbe", "Escf", "dft_E0", "frc", "vir"]
+    moved = without_labels(FrameText(2, text).parse())
+    assert [*moved.info, *moved.arrays] == ["e_fermi", "numbers", "positions"]

@@ -1,5 +1,8 @@
 """VASP's OUTCAR, whose labels people fine-tune on."""
 
+from pathlib import Path
+
+import ase.io
 import numpy as np
 import pytest
 from ase import units
@@ -7,7 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from structure_files import EVERYTHING, assert_close, assert_in_doubt, assert_refused, changed, read, saved
 
+from tripet.files.labels.rule import labels_of
 from tripet.files.reading.formats.text import fixed_point_numbers
+from tripet.files.reading.inputs import Inputs
 from tripet.files.reading.needs import Need
 from tripet.files.reading.structures import read_entries, read_structures
 
@@ -117,6 +122,11 @@ def test_runs_that_were_joined_keep_their_own_elements():
     assert [str(atoms.symbols) for atoms in frames] == ["SiC", "H2O"]
 
 
+def test_a_run_that_was_killed_in_its_header_lends_the_next_one_no_elements():
+    killed = header(["Ga", "N"]).partition("      direct")[0]
+    assert str(assert_steps(killed + header() + step(1), [1])[0].symbols) == "SiC"
+
+
 def test_many_types_and_counts_that_touch():
     labels, counts = ["Fe_pv", "Ni", "Cr"] * 4, [12, 1000] + [1] * 10
     (atoms,) = assert_steps(header(labels, counts) + step(1, atoms=1022), [1])
@@ -151,6 +161,60 @@ def test_a_label_that_is_not_known_is_left_out(text, lost):
     assert read("OUTCAR", text).calc.results.keys() == {"energy", "free_energy", "forces", "stress"} - {lost}
 
 
+def with_loop(text, iterations, change, verdict="because EDIFF is reached"):
+    """A step whose electronic loop ends in this way."""
+    end = f" total energy-change (2. order) :-{change}  (-0.1000000E-08)\n{RULE[:25]} aborting loop {verdict} {RULE}"
+    return changed(changed(text, "(   1)", f"({iterations:4})"), "  FORCE on", f"{end}  FORCE on")
+
+
+LOOP = "   NELM   =     60;   NELMIN=  2; NELMDL= -5\n   EDIFF  = 0.1E-03   stopping-criterion\n   ICHARG =      2\n"
+
+
+def test_the_steps_of_an_unconverged_loop_are_no_labels(cli):
+    loops = [(59, "0.2000000E-04"), (60, "0.2000000E-03"), (60, "0.2000000E-04")]
+    loops.append((9, "0.2000000E+00", "EDIFF was not reached (unconverged)"))
+    text = header(["C", "H"]) + LOOP + "".join(with_loop(step(number), *loop) for number, loop in enumerate(loops, 1))
+    frames = assert_steps(text + step(5), [1, 2, 3, 4, 5])
+    assert [labels_of(atoms).energy for atoms in frames] == [-1.25, None, -3.25, None, -5.25]
+    run = cli("eval OUTCAR -o out.xyz")
+    assert "forces is left out: scf_converged is false (structure 1 and 1 more)" in run.err
+    assert " 3  input_forces" in run.out
+    cli("relax OUTCAR@1 --steps 0 -o moved.xyz", 1)
+    assert "scf_converged" not in ase.io.read("moved.xyz").info
+    assert labels_of(read("OUTCAR", header() + changed(LOOP, "      2\n", "     11\n") + step(1))).forces is None
+
+
+@pytest.mark.parametrize(("last", "is_label"), [([], True), ([-2.00001], True), ([-2.1], False), (["****", -2], False)])
+def test_vasprun_marks_an_unconverged_loop_too(last, is_label):
+    cell = '<crystal><varray name="basis"><v>5 0 0</v><v>0 5 0</v><v>0 0 5</v></varray></crystal>'
+    structure = f'<structure name="initialpos">{cell}<varray name="positions"><v>0 0 0</v></varray></structure>'
+    energy = '<energy><i name="e_fr_energy"> {0} </i><i name="e_0_energy"> {0} </i></energy>'.format
+    loop = "".join(f"<scstep>{energy(value)}</scstep>" for value in [-1, -2, *last][-3:])
+    text = (
+        '<modeling><kpoints/><parameters><i name="EDIFF"> 0.0001</i><i type="int" name="NELM"> 3</i>'
+        '<i type="int" name="NELM"> 1</i></parameters><atominfo>'
+        '<array name="atoms"><set><rc><c>C</c></rc></set></array>'
+        '<array name="atomtypes"><set><rc><c>1</c><c>C</c><c>12.0</c><c>4.0</c></rc></set></array></atominfo>'
+        f"{structure}<calculation>{loop}{structure}{energy(-2)}</calculation></modeling>"
+    )
+    assert labels_of(read("vasprun.xml", text)).energy == (-2 if is_label else None)
+
+
+def test_a_folder_stands_for_its_outcars_or_says_that_it_does_not(recwarn):
+    names = ["runs/2/OUTCAR", "runs/10/hot/OUTCAR", "runs/OUTCAR_old"]
+    for name in [*names, "runs/2/POSCAR", "runs/.trash/OUTCAR", "runs/plots/a.png"]:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        saved(name, POSCAR if "POSCAR" in name else header() + step(1))
+    inputs = Inputs(["runs"])
+    assert [origin.source_file for origin, _ in inputs] == names and inputs.passed_over == ["runs/plots"]
+    assert Inputs(["runs/2", "runs/2/OUTCAR"]).count() == 2 and not recwarn
+    with pytest.warns(UserWarning, match="passed over .* runs/2/OUTCAR, .* name them"):
+        assert [*map(str, Inputs(["runs/2"]).paths())] == ["runs/2/POSCAR"]
+    saved("runs/start.vasp", POSCAR)
+    with pytest.warns(UserWarning, match="runs/2/OUTCAR and 1 more"):
+        assert Inputs(["runs"]).count() == 1
+
+
 def test_a_bad_step_costs_only_itself():
     bad, good = read_entries(saved("OUTCAR", header() + changed(step(1), "0.01000", "*******") + step(2)))
     assert "three numbers" in str(bad)
@@ -169,7 +233,7 @@ def test_magnetic_moments(axes, moments):
 
 def test_selective_dynamics_comes_from_the_poscar_of_the_same_atoms():
     saved("CONTCAR", "")
-    saved("POSCAR", POSCAR)
+    saved("POSCAR", changed(POSCAR, ".3 0 0 ", ".3, 0,0, "))
     assert assert_steps(header() + step(1), [1])[0].constraints[0].index.tolist() == [0]
     saved("POSCAR", changed(POSCAR, "Si C", "Ga N"))
     assert not read("OUTCAR", header() + step(1)).constraints

@@ -214,7 +214,8 @@ def test_a_dump_that_was_cut_short_keeps_its_whole_frames():
 
 def test_several_types_of_a_dump_may_be_carbon_unless_they_cannot_be():
     text = program_file("lammps_no_elements.dump").replace(" 1.76 ", " 2.3 ").replace(" 0.24 ", " -0.3 ")
-    assert str(read("a.dump", text).symbols) == "C3"
+    with pytest.warns(UserWarning, match="read as pure carbon.*dump_modify element"):
+        assert str(read("a.dump", text).symbols) == "C3"
     assert_refused("a.dump", text.replace("element", "element q").replace(" C ", " C -1.2 "), "dump_modify element")
 
 

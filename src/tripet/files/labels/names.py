@@ -7,16 +7,24 @@ from typing import Any, NamedTuple
 import numpy as np
 from ase.calculators.calculator import all_properties
 
-from tripet.files.labels.units import names_other_energy
+from tripet.files.labels.units import names_other_energy, names_pressure
 
 PREFIX = "input_"
 """What a command puts before the name of an input's field that could be taken for one of its own."""
+SCF_CONVERGED = "scf_converged"
+"""A field that is false if the electronic loop behind a structure's labels did not converge."""
 
 _PLURALS = re.compile(r"(?<=energ)ies|(?<=stress)es|(?<=force)s|(?<=virial)s|(?<=gradient)s|(?<=unit)s")
 _KIND = re.compile(r".*(energy|force|stress|virial|grad)(?:ient|s)?(?![a-z])(.*)")
-_SHORT = re.compile(r"(?:ref_|dft_)?(?:(e|e_?tot|e_?pot|toten)|f[xyz]?)(?:_ref|_dft)?")
+_METHOD = r"(?:ref|dft|qm|lda|pbe|pbe0|pbesol|scan|r2scan|hse|hse06|b3lyp|mp2|ccsd|ccsd_t)"
+_SHORT = re.compile(
+    rf"(?:{_METHOD}_)?(?:(?P<energy>e|e0|e_?(?:tot|pot|scf)|toten|ener)|(?P<force>f[xyz]?|frc)|(?P<virial>vir))"
+    rf"(?:_{_METHOD})?"
+)
 _USUAL = re.compile(r"(?:(ref|dft)_?)?(?:free_energy|energy|force|stress|virial)(?:_(ref|dft))?")
-_UNIT = re.compile(r"unit_(.+)|(.*?)_?unit")
+_UNIT = re.compile(r"unit_(?:of_|for_)?(.+)|(.*?)_?unit")
+_SYNONYMS = {"e": "energy", "f": "force", "pressure": "stress"}
+"""For the quantity in the name of a unit or a weight."""
 _WEIGHT = re.compile(r"(?:config_)?(?:weight_(.+)|(.*?)_?weight)")
 _NO_LABEL = re.compile(
     r"cut|(?<![a-z])tol|thr|conv(?!erged)|criteri|sigma$|field$|constant|mask|applied|external"
@@ -48,9 +56,12 @@ def read_name(name: Any) -> Name:
     stem = _PLURALS.sub(lambda ending: "y" * (ending[0] == "ies"), "_".join(words))
     for role, pattern in (("unit", _UNIT), ("weight", _WEIGHT)):
         if match := pattern.fullmatch(stem):
-            return Name(prefixes, match[1] or match[2], role)
+            subject = match[1] or match[2]
+            return Name(prefixes, _SYNONYMS.get(subject, subject), role)
+    if stem == SCF_CONVERGED:
+        return Name(prefixes, "", "weight")
     if match := _SHORT.fullmatch(stem):
-        return Name(prefixes, stem, "label", "energy" if match[1] else "force")
+        return Name(prefixes, stem, "label", str(match.lastgroup))
     if not (match := _KIND.match(stem)):
         return Name(prefixes, stem, "", tail=stem)
     usual = _USUAL.fullmatch(stem)
@@ -62,7 +73,9 @@ def is_common_unit(name: Any, value: Any) -> bool:
     """Whether the field gives the unit of every energy, force or stress, and so would seem to give that of ours."""
     if (read := read_name(name)).role != "unit":
         return False
-    return read.stem in ("energy", "force", "stress") if read.stem else names_other_energy(value)
+    if read.stem:
+        return read.stem in ("energy", "force", "stress")
+    return names_other_energy(value) or names_pressure(value)
 
 
 def belongs_to_labels(name: Any, value: Any) -> bool:
@@ -71,7 +84,7 @@ def belongs_to_labels(name: Any, value: Any) -> bool:
     if role == "label":
         return source is not None or as_numbers(value) is not None
     if role:
-        return read_name(stem).role == "label" or is_common_unit(name, value)
+        return read_name(stem).role == "label" or is_common_unit(name, value) or SCF_CONVERGED in str(name).lower()
     return _is_other_result(name)
 
 

@@ -10,7 +10,7 @@ from ase.io.extxyz import per_atom_properties
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from tripet.files.labels.names import PREFIX, Name, as_numbers, read_name
-from tripet.files.labels.units import names_other_energy, size_of, unit_in_name, words_of
+from tripet.files.labels.units import names_other_energy, names_pressure, size_of, unit_in_name, words_of
 
 _KINDS = {"energy": ("energy",), "forces": ("force", "grad"), "stress": ("stress", "virial")}
 _SHAPES = {"energy": "one number", "forces": "three numbers for each atom", "stress": "six or nine numbers"}
@@ -128,6 +128,8 @@ def _shaped(quantity: str, value: Any, atom_count: int) -> np.ndarray | None:
 def _converted(quantity: str, field: _Field, homes: tuple[Mapping[str, Any], ...], atoms: Atoms) -> np.ndarray:
     info = homes[0]
     for weight in field.weights:
+        if isinstance(info[weight], bool | np.bool_) and not info[weight]:
+            raise _UnusableError(f"{weight} is false")
         if (values := as_numbers(info[weight])) is not None and not values.any():
             raise _UnusableError(f"{weight} is 0")
     if (values := _shaped(quantity, homes[field.per_atom][field.stored], len(atoms))) is None:
@@ -146,10 +148,12 @@ def _unit_size(field: _Field, info: Mapping[str, Any], atom_count: int) -> float
     kind, words, statement = field.read.kind, field.unit, "the unit in its name"
     is_settled = True
     for name in () if words else (*field.units, *field.energy_units):
-        if name in field.units or names_other_energy(info[name]):
+        is_pressure = kind == "stress" and names_pressure(info[name])
+        if name in field.units or is_pressure or names_other_energy(info[name]):
             words, statement = words_of(info[name]), f"{name.replace(PREFIX, '')}={info[name]}"
             # Beside an energy in hartree, forces may be per bohr or per Å.
-            is_settled = name in field.units or kind == "energy" or (kind == "virial" and "atom" not in words)
+            is_energy = kind == "energy" or (kind == "virial" and "atom" not in words)
+            is_settled = name in field.units or is_pressure or is_energy
             break
     is_per_atom = kind in ("energy", "virial") and ("atom" in words or "per_atom" in field.read.tail)
     size = size_of(tuple(word for word in words if word != "atom" or not is_per_atom), kind) if words else 1.0

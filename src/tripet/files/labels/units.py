@@ -39,6 +39,10 @@ def names_other_energy(unit: Any) -> bool:
     return any(_ENERGIES.get(word, 1) != 1 or word in _UNSAFE for word in words_of(unit))
 
 
+def names_pressure(unit: Any) -> bool:
+    return not _PRESSURES.keys().isdisjoint(words_of(unit))
+
+
 @lru_cache(maxsize=256)
 def size_of(words: tuple[str, ...], kind: str) -> float | None:
     """In eV and Å, or None if the words are no unit of this kind of label."""

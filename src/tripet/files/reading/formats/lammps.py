@@ -2,6 +2,7 @@
 
 import io
 import re
+import warnings
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -141,8 +142,8 @@ def _dump_frame(text: str, units: str) -> Atoms:
     atoms = read_lammps_dump_text(io.StringIO(f"ITEM: TIMESTEP\n{head}ITEM: ATOMS {table}"), 0, units=units or "metal")
     order = np.argsort(np.array(columns["id"], dtype=int)) if "id" in columns else slice(None)
     set_symbols(atoms, symbols[order].tolist())
-    if masses is None and set(symbols) == {"C"} and len(set(columns.get("type", ()))) > 1:
-        _refuse_default_carbon(atoms)
+    if masses is None and set(symbols) == {"C"}:
+        _check_carbon(atoms, columns.get("typelabel", columns.get("type", [])))
     if masses is not None:
         set_masses(atoms, masses[order])
     if atoms.calc:
@@ -172,11 +173,17 @@ def _dump_symbols(columns: dict[str, list[str]], masses: np.ndarray | None) -> l
     raise InputError(f"it does not tell its elements; {_WITH_ELEMENTS}")
 
 
-def _refuse_default_carbon(atoms: Atoms) -> None:
+def _check_carbon(atoms: Atoms, types: list[str]) -> None:
     """Several types may all be carbon, as in two sheets of graphene, but not with ions or bonds to hydrogen."""
-    if abs(atoms.get_initial_charges()).max() > 0.5 or len(neighbor_list("i", atoms, _SHORTEST_CARBON_BOND)):
-        cause = "it calls every type C, as LAMMPS does by default, but its distances or charges are not those of carbon"
-        raise InputError(f"{cause}; {_WITH_ELEMENTS}")
+    if set(types) == {"C"}:
+        return
+    cause = "calls every atom C, as LAMMPS does by default"
+    if len(set(types)) > 1 and (
+        abs(atoms.get_initial_charges()).max() > 0.5 or len(neighbor_list("i", atoms, _SHORTEST_CARBON_BOND))
+    ):
+        raise InputError(f"it {cause}, but its distances or charges are not those of carbon; {_WITH_ELEMENTS}")
+    remedy = "if it is not, write it again with `dump_modify element`"
+    warnings.warn(f"a LAMMPS dump {cause}, and is read as pure carbon; {remedy}", stacklevel=1)
 
 
 def _units(word: str) -> str:

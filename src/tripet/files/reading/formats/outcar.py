@@ -18,17 +18,20 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase.io.vasp_parsers.vasp_outcar_parsers import convert_vasp_outcar_stress
 
 from tripet.errors import InputError
+from tripet.files.labels.names import SCF_CONVERGED
 from tripet.files.reading.elements import set_symbols, symbols_of_labels
 from tripet.files.reading.formats import Record
 from tripet.files.reading.formats.poscar import read_poscar
 from tripet.files.reading.formats.text import fixed_point_numbers, found, open_text, read_text
-from tripet.files.reading.formats.vasp_runs import with_settings
+from tripet.files.reading.formats.vasp_runs import Convergence, with_settings
 from tripet.files.reading.needs import Need, doubt
 
 _HEADING = re.compile(
-    r"\s*(?:(?P<potential>POTCAR:)|(?P<iteration>-+ *(?:Iteration|Ionic step))|(?P<cell>direct lattice vectors)"
+    r"\s*(?:(?P<banner>vasp\.\d)|(?P<potential>POTCAR:)|(?P<iteration>-+ *(?:Iteration|Ionic step))"
+    r"|(?P<cell>direct lattice vectors)"
     r"|(?P<learned>ML FORCE on cell|POSITION.*\(ML\))|(?P<computed>FORCE on cell)|(?P<stress>in kB)"
     r"|(?P<table>POSITION\s+TOTAL-FORCE)|(?P<energies>FREE ENERGIE OF THE ION-ELECTRON SYSTEM)"
+    r"|(?P<change>total energy-change.*:)|(?P<unconverged>-+ aborting loop EDIFF was not reached)"
     r"|(?P<magmom>number of electron .*magnetization)|magnetization \((?P<moments>[xyz])\))"
 )
 
@@ -42,16 +45,16 @@ def read_outcar(name: str) -> Iterator[Record]:
         for line in file:
             match = _HEADING.match(line)
             kind = match and match.lastgroup
-            if kind == "potential" and run:
+            if kind == "banner" or (kind == "potential" and run):
                 head, step, run, cell = [], {}, None, None
-            if not run and kind in (None, "potential"):
+            if not run and kind in (None, "banner", "potential"):
                 head.append(line)
             elif kind == "cell":
                 cell = list(islice(file, 3))
             elif match:
                 run = run or _Run("".join(head), Path(name).parent)
                 if kind in ("learned", "computed", "iteration"):
-                    is_learned = kind == "learned"
+                    is_learned, step[kind] = kind == "learned", line
                 elif kind == "table":
                     step |= {"cell": cell, "table": list(islice(file, 1, len(run.atoms) + 1))}
                 elif kind == "moments":
@@ -87,9 +90,11 @@ class _Run:
         set_symbols(self.atoms, np.repeat(symbols_of_labels(labels), counts).tolist())
         _adopt_constraints(self.atoms, folder)
         masses, valences = (re.findall(r"\d+\.\d\d", _listed(key, settings)) for key in ("POMASS", "ZVAL"))
-        electrons, unpaired, isif, ibrion = (
-            float(found(rf"^\s*{key} *= *([-\d.]+)", settings, "-1")) for key in ("NELECT", "NUPDOWN", "ISIF", "IBRION")
+        electrons, unpaired, isif, ibrion, *convergence = (
+            float(found(rf"^\s*{key} *= *([-\d.]+(?:E[-+]\d+)?)", settings, "-1"))
+            for key in ("NELECT", "NUPDOWN", "ISIF", "IBRION", "NELM", "EDIFF", "ICHARG")
         )
+        self._convergence = Convergence(*convergence)
         with_settings(self.atoms, counts, masses, valences, electrons, unpaired)
         self.changes_cell = isif >= 3 and ibrion >= 0
         # With ISIF = 1, only the trace is right.
@@ -120,6 +125,10 @@ class _Run:
             if moments.shape[1] == len(atoms):
                 results["magmoms"] = moments[0] if len(moments) == 1 else moments.T
         atoms.calc = SinglePointCalculator(atoms, **results)
+        iterations = int(found(r"\( *(\d+)\)", step.get("iteration", ""), "0"))
+        changes = [float(word) for word in re.findall(r"\d*\.\d+E[-+]\d+", step.get("change", ""))]
+        if "unconverged" in step or self._convergence.is_missed(iterations, changes):
+            atoms.info[SCF_CONVERGED] = False
         return atoms
 
 

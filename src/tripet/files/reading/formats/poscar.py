@@ -22,8 +22,8 @@ def read_poscar(name: str) -> Iterator[Atoms]:
     if len(lines) < 8:
         raise InputError("it ends too early")
     symbols, after = read_species(lines, 0)
-    # ASE knows neither comments nor Fortran's exponent, D.
-    lines = re.sub("[!#].*", "", with_plain_exponents("\n".join(lines[1:5] + lines[after:]))).split("\n")
+    # ASE does not know comments, commas between numbers, or Fortran's exponent D.
+    lines = re.sub("[!#].*|,", " ", with_plain_exponents("\n".join(lines[1:5] + lines[after:]))).split("\n")
     is_selective = lines[4].strip().upper().startswith("S")
     start = 5 + is_selective
     head, rows, rest = lines[4:start], lines[start : start + len(symbols)], lines[start + len(symbols) :]

@@ -1,8 +1,10 @@
 """VASP's vasprun.xml and XDATCAR."""
 
+import io
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
@@ -10,25 +12,50 @@ from ase import Atoms
 from ase.io.vasp import read_vasp_xml
 
 from tripet.errors import InputError
+from tripet.files.labels.names import SCF_CONVERGED
 from tripet.files.reading.elements import set_symbols
 from tripet.files.reading.formats import Record
 from tripet.files.reading.formats.poscar import read_species
-from tripet.files.reading.formats.text import fixed_point_numbers, open_text, read_text
+from tripet.files.reading.formats.text import fixed_point_numbers, found, read_text
 from tripet.files.reading.momenta import set_masses
 from tripet.files.reading.needs import Need, doubt
 
 _ROW = re.compile(r"\s*[-+]?\.?\d")
 
 
+class Convergence(NamedTuple):
+    """The settings of VASP's electronic loop. Each is negative if the file does not state it."""
+
+    nelm: float
+    ediff: float
+    icharg: float
+
+    def is_missed(self, iterations: int, changes: Sequence[float]) -> bool:
+        """Whether a loop ended without self-consistency, given the changes of the energy in its last iteration.
+
+        VASP 5 prints that EDIFF was reached even when NELM stopped the loop. From ICHARG = 10 on, the density is fixed.
+        """
+        met_ediff = len(changes) > 0 and max(map(abs, changes)) <= self.ediff
+        return self.icharg >= 10 or (0 < self.nelm <= iterations and not met_ediff)
+
+
 def read_vasprun(name: str) -> Iterator[Atoms]:
-    with open_text(name) as file:
-        table = next(node for _, node in ElementTree.iterparse(file) if node.get("name") == "atomtypes")
-        counts, _, masses, valences, *_ = zip(*([cell.text for cell in row] for row in table.iter("rc")), strict=True)
-        file.seek(0)
-        for atoms in read_vasp_xml(file, slice(None)):
-            settings = getattr(atoms.calc, "parameters", {})
-            electrons, unpaired = settings.get("nelect", -1), settings.get("nupdown", -1)
-            yield with_settings(atoms, np.array(counts, dtype=int), masses, valences, electrons, unpaired)
+    text = read_text(name)
+    table = next(node for _, node in ElementTree.iterparse(io.StringIO(text)) if node.get("name") == "atomtypes")
+    counts, _, masses, valences, *_ = zip(*([cell.text for cell in row] for row in table.iter("rc")), strict=True)
+    # ASE keeps the last NELM among the parameters, which is that of the response functions.
+    convergence = Convergence(
+        *(float(found(rf'name="{key}" *> *([-+.\dE]+)', text, "-1")) for key in ("NELM", "EDIFF", "ICHARG"))
+    )
+    steps = text.split("<calculation>")[1:] or [""]
+    for atoms, step in zip(read_vasp_xml(io.StringIO(text), slice(None)), steps, strict=False):
+        # Each electronic iteration lists its energy. One that overflowed is not a number.
+        iterations = [found(r'"e_fr_energy"> *([-.\d]+)', part, "nan") for part in step.split("<scstep>")[1:]]
+        if convergence.is_missed(len(iterations), np.diff(np.array(iterations[-2:], dtype=float)).tolist()):
+            atoms.info[SCF_CONVERGED] = False
+        settings = getattr(atoms.calc, "parameters", {})
+        electrons, unpaired = settings.get("nelect", -1), settings.get("nupdown", -1)
+        yield with_settings(atoms, np.array(counts, dtype=int), masses, valences, electrons, unpaired)
 
 
 def with_settings(

@@ -24,6 +24,8 @@ _AS_ASE_WRITES = re.compile(r'Lattice="([-+.\deE ]+)" Properties=([\w:]+)(?: (.*
 _QUOTED_VALUE = r'(?<==)"(?:\\.|[^"\\])*"'
 _SPECIAL_KEY = re.compile(rf'{_QUOTED_VALUE}|(?<![\w"-])(lattice|properties|pbc)(?=\s*=)', re.IGNORECASE)
 _TENSOR_KEY = re.compile(rf"{_QUOTED_VALUE}|(?<![^\s\"])(stress|virial)(?![^\s=\"])")
+_ENERGY_UNIT = r"m?ev|hartrees?|ha|eh|ry|a\.?u\.?|k(?:cal|j)/mol"
+_ENERGY_WITH_UNIT = re.compile(rf"(?i){_QUOTED_VALUE}|\b(\w*energy)\s*=\s*({_NUMBER})\s+({_ENERGY_UNIT})(?!\S| *=)")
 _NESTED_LIST = re.compile(r"=\s*\[\s*\[([-+.\deE\s,\[\]]*)\]\s*\]")
 # A whole quoted value or an escape, and else a lone quote or bracket, which would swallow the rest of the line.
 _QUOTES = re.compile(r"""(\\.|(?<![^\s=])"(?:\\.|[^"\\])*"|=\s*(?:'[^']*'(?!\w)|\{[^}]*\}|\[[^\]]*\]))|(["'{\[])""")
@@ -50,6 +52,8 @@ def _key_values(text: str) -> dict[str, Any]:
     text = _SPECIAL_KEY.sub(lambda key: " " + _SPELLINGS[key[1].lower()] if key[1] else key[0], text)
     text = _NESTED_LIST.sub(lambda rows: '="' + re.sub(r"[][]", " ", rows[1]) + '"', text)
     text = _QUOTES.sub(lambda part: part[1] or "\\" + part[2], text)
+    # ASE would take the unit in "energy=-1.5 Ha" for a flag.
+    text = _ENERGY_WITH_UNIT.sub(lambda pair: pair.expand(r"\1=\2 \1_unit=\3") if pair[1] else pair[0], text)
     try:
         fields = key_val_str_to_dict(text)
     except ValueError:
