@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from tripet.checkpoint.contents import Checkpoint
+from tripet.checkpoint.writer import write_checkpoint
 
 
 def is_installed() -> bool:
@@ -33,31 +33,5 @@ def checkpoint_file(model: Checkpoint | Path) -> Iterator[Path]:
         yield model
         return
     with TemporaryDirectory() as folder:
-        torch.save(_as_metatrain(model), Path(folder) / "seeded.ckpt")
+        write_checkpoint(model, Path(folder) / "seeded.ckpt")
         yield Path(folder) / "seeded.ckpt"
-
-
-def _as_metatrain(checkpoint: Checkpoint) -> dict[str, Any]:
-    from metatrain.pet import PET
-    from metatrain.utils.architectures import get_default_hypers
-    from metatrain.utils.data import DatasetInfo
-    from metatrain.utils.data.target_info import get_energy_target_info
-
-    hypers = get_default_hypers("pet")["model"] | asdict(checkpoint.hypers)
-    energy = get_energy_target_info("energy", {"quantity": "energy", "unit": "eV"}, True, True)
-    dataset = DatasetInfo(length_unit="angstrom", atomic_types=list(checkpoint.elements), targets={"energy": energy})
-    # A narrow model supplies the file's frame in no time; the real widths and weights then replace its own.
-    narrow = {"d_pet": 8, "d_node": 8 if hypers["d_node"] == hypers["d_pet"] else 16, "d_head": 8, "d_feedforward": 8}
-    file = PET(hypers | narrow, dataset).get_checkpoint()
-    state = file["model_state_dict"] | {f"backend.{name}": weight for name, weight in checkpoint.weights.items()}
-    file["model_data"]["model_hypers"] = hypers
-    file |= {"model_state_dict": state, "best_model_state_dict": state}
-    if not checkpoint.llpr:
-        return file
-    return {
-        "architecture_name": "llpr",
-        "model_ckpt_version": 4,
-        "metadata": file["metadata"],
-        "model_data": {"hypers": {"num_ensemble_members": {}}, "dataset_info": dataset},
-        "wrapped_model_checkpoint": file,
-    } | dict.fromkeys(("model_state_dict", "best_model_state_dict"), checkpoint.llpr)

@@ -1,18 +1,21 @@
-"""Open a `torch.save` archive without running any of its code."""
+"""Open a `torch.save` archive without running any of its code, and make one without importing its classes."""
 
 import gzip
 import pickle
 import struct
 import zipfile
 import zlib
+from collections.abc import Iterable
 from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
+from tripet.atomic import replacing
 from tripet.errors import ModelError
 
 MAX_UNPACKED_BYTES = 32 << 30
@@ -34,6 +37,32 @@ class Inert:
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
+
+
+def foreign(name: str, state: Any) -> Inert:
+    """What `write_archive` stores as an object of the class with this dotted name."""
+    instance = type(name, (Inert,), {"__getstate__": lambda self: self.state})()
+    instance.state = state
+    return instance
+
+
+class _Pickler(pickle._Pickler):
+    """Python's pickler imports each class that it names. Only its pure-Python form lets that be changed."""
+
+    def save_global(self, obj: Any, name: str | None = None) -> None:
+        if isinstance(obj, type) and issubclass(obj, Inert):
+            module, _, name = obj.__name__.rpartition(".")
+            self.write(pickle.GLOBAL + f"{module}\n{name}\n".encode())  # type: ignore[attr-defined]
+        else:
+            super().save_global(obj, name)  # type: ignore[misc]
+
+
+def write_archive(contents: Any, path: Path) -> None:
+    # Given a file, torch would put the draft's random name into it, and report a full disk as a RuntimeError.
+    archive = BytesIO()
+    torch.save(contents, archive, pickle_module=SimpleNamespace(__name__="pickle", Pickler=_Pickler))
+    with replacing(path) as draft:
+        draft.write_bytes(gzip.compress(archive.getbuffer(), mtime=0) if path.suffix == ".gz" else archive.getbuffer())
 
 
 def read_archive(path: Path) -> Any:
@@ -58,6 +87,19 @@ def read_tensor_map(buffer: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
         return samples[samples.dtype.names[0]], members["blocks/0/values"]
 
 
+def tensor_map(block: dict[str, np.ndarray]) -> torch.Tensor:
+    """Serialises a metatensor map of one block, given that block's members."""
+    buffer = BytesIO()
+    members: dict[str, Any] = {"keys": labels("_", [0])} | {f"blocks/0/{name}": array for name, array in block.items()}
+    np.savez(buffer, **members)
+    return torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)
+
+
+def labels(names: str, rows: Iterable[int] = ()) -> np.ndarray:
+    """metatensor's labels, with a column for each word of `names`."""
+    return np.array([(row,) for row in rows], dtype=[(name, "<i4") for name in names.split()])
+
+
 def _load(path: Path, lazily: bool) -> Any:
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
@@ -66,10 +108,10 @@ def _load(path: Path, lazily: bool) -> Any:
             raise zipfile.BadZipFile
     if any(member.filename.endswith("/constants.pkl") for member in members):
         raise ModelError("an exported TorchScript model; tripet needs the .ckpt checkpoint that it was exported from")
-    foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    unknown = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     # Mapping the file keeps a training checkpoint's optimiser states out of memory. Only stored members can be mapped.
     mapped = lazily and all(member.compress_type == zipfile.ZIP_STORED for member in members)
-    with torch.serialization.safe_globals([(Inert, name) for name in foreign]):
+    with torch.serialization.safe_globals([(Inert, name) for name in unknown]):
         return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
 
 

@@ -107,6 +107,22 @@ class Target:
     composition: Tensor | None = None
 
 
+def digest_of(targets: Mapping[str, Target]) -> bytes:
+    values = [(name, t.scales.tolist(), t.composition is None or t.composition.tolist()) for name, t in targets.items()]
+    return hashlib.sha256(repr(sorted(values)).encode()).digest()
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """How tripet fine-tuned a model."""
+
+    base_name: str
+    base_fingerprint: str
+    method: str
+    elements: tuple[int, ...]
+    """The atomic numbers that the data held."""
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """One PET model. Row k of every element table belongs to `elements[k]`."""
@@ -120,6 +136,16 @@ class Checkpoint:
     covalent_radii: Tensor | None = field(default=None, repr=False)
     llpr: dict[str, Tensor] = field(default_factory=dict, repr=False)
     """The LLPR wrapper's own tensors, if there is one."""
+    tuning: Tuning | None = None
+    metadata: dict[str, str] = field(default_factory=dict, repr=False)
+    """Authors and references, as metatomic's JSON: the network's under "pet", and its wrapper's under "llpr"."""
+    stored_targets: bytes = field(default=b"", repr=False)
+    """The digest of the targets that the buffers among `weights` hold. `targets` may have been replaced since."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What a file stores the weights as. It sets RMSNorm's epsilon, and so is part of the model."""
+        return torch.float64 if self.rms_epsilon == torch.finfo(torch.float64).eps else torch.float32
 
     @cached_property
     def fingerprint(self) -> str:
@@ -129,6 +155,8 @@ class Checkpoint:
             # Index buffers hold uninitialised memory.
             if weight.is_floating_point() or name.endswith(("_composition_buffer", "_scaler_buffer")):
                 digest.update(weight.detach().contiguous().flatten().view(torch.uint8).numpy().data)
+        if (targets := digest_of(self.targets)) != self.stored_targets:
+            digest.update(targets)
         return digest.hexdigest()
 
     def select_targets(self, variants: Mapping[str, str | None]) -> dict[str, str]:

@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 from tripet.checkpoint.archive import read_archive, read_tensor_map
-from tripet.checkpoint.contents import HEADS, Checkpoint, Target, weight_shapes
+from tripet.checkpoint.contents import HEADS, Checkpoint, Target, Tuning, digest_of, weight_shapes
 from tripet.checkpoint.upgrade import upgrade
 from tripet.errors import ModelError
 
 NEWEST_VERSIONS = {"pet": 16, "llpr": 4}
+
+TUNING_KEY, TUNING_VERSION = "tripet_tuning", 1
+"""tripet's own entry in a PET file, which upstream ignores."""
 
 _DIRECT_UNIT = re.compile(r"(eV\s*/\s*(A|Å|angstrom)(\^3)?)?", re.IGNORECASE)
 """A direct head in other units is left out, so asking for it is an error."""
@@ -41,7 +44,8 @@ def _interpret(file: Any, name: str) -> Checkpoint:
     if architecture == "llpr":
         state = file.get("best_model_state_dict") or file.get("model_state_dict") or file["state_dict"]
         own = {key: value for key, value in state.items() if isinstance(value, Tensor) and not key.startswith("model.")}
-        return replace(_interpret(_best_epoch(file["wrapped_model_checkpoint"], state), name), llpr=_copies(own))
+        wrapped = _interpret(_best_epoch(file["wrapped_model_checkpoint"], state), name)
+        return replace(wrapped, llpr=_copies(own), metadata=wrapped.metadata | _metadata(file))
 
     dataset = file["model_data"]["dataset_info"].state
     _require_unit("length", dataset["length_unit"], "angstrom", "a")
@@ -65,7 +69,23 @@ def _interpret(file: Any, name: str) -> Checkpoint:
         targets=targets,
         rms_epsilon=torch.finfo(weights["edge_embedder.weight"].dtype).eps,
         covalent_radii=weights["additive_models.1.covalent_radii"].double() if hypers.zbl else None,
+        tuning=_tuning(file[TUNING_KEY]) if TUNING_KEY in file else None,
+        metadata=_metadata(file),
+        stored_targets=digest_of(targets),
     )
+
+
+def _tuning(record: dict[str, Any]) -> Tuning:
+    if record["version"] > TUNING_VERSION:
+        raise ModelError(f"its record of fine-tuning is of format {record['version']}; a newer tripet is needed")
+    return Tuning(record["base_name"], record["base_fingerprint"], record["method"], tuple(record["elements"]))
+
+
+def _metadata(file: dict[str, Any]) -> dict[str, str]:
+    match getattr(file.get("metadata"), "state", None):
+        case (str(text), _):
+            return {file["architecture_name"]: text}
+    return {}
 
 
 def _best_epoch(wrapped: dict[str, Any], wrapper_state: dict[str, Any]) -> dict[str, Any]:
