@@ -41,7 +41,7 @@ _NO_LONG_RANGE = {
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
-    """Replaces `path` atomically. `checkpoint.targets` decides which heads are written, and their scales and offsets."""
+    """Replaces `path` atomically. `checkpoint.targets` gives the heads, with their scales and compositions."""
     dataset = _dataset_info(checkpoint)
     hypers = asdict(checkpoint.hypers) | {"long_range": _NO_LONG_RANGE}
     file = _file("pet", checkpoint, {"model_hypers": hypers, "dataset_info": dataset}, _state(checkpoint))
