@@ -38,8 +38,8 @@ def assert_refused(name, text, cause):
         list(read_structures(saved(name, text)))
 
 
-def assert_in_doubt(name, text, need, cause):
-    """Gives what the jobs that lack this need get."""
+def assert_deferred(name, text, need, cause):
+    """Only a job with this requirement refuses the file. Returns the structure that the other jobs get."""
     with pytest.raises(InputError, match=cause):
         read(name, text, need)
     return read(name, text, ~need)

@@ -105,7 +105,7 @@ ATOMIC = frame(
     [
         (ATOMIC, {}),
         (ATOMIC.replace(" energy-unit=hartree", "").replace(" stress=", " Ha stress="), {}),
-        (ATOMIC.replace("energy-", "e_").replace("force-", "f_").replace("stress_units", "pressure_unit"), {}),
+        (ATOMIC.replace("energy-", "e_").replace("force-", "f_"), {}),
         (ATOMIC.replace("energy-unit", "unit_of_energy"), {}),
         (frame(f"energy=-3 stress={nine(STRESS / GPa)} units=GPa scf_converged=T"), {}),
         (frame(f"energy=-3 stress={numbers(STRESS)}"), {}),

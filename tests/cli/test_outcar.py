@@ -8,7 +8,7 @@ import pytest
 from ase import units
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from structure_files import EVERYTHING, assert_close, assert_in_doubt, assert_refused, changed, read, saved
+from structure_files import EVERYTHING, assert_close, assert_deferred, assert_refused, changed, read, saved
 
 from tripet.files.labels.rule import labels_of
 from tripet.files.reading.formats.text import fixed_point_numbers
@@ -238,7 +238,7 @@ def test_selective_dynamics_comes_from_the_poscar_of_the_same_atoms():
     saved("POSCAR", changed(POSCAR, "Si C", "Ga N"))
     assert not read("OUTCAR", header() + step(1)).constraints
     saved("POSCAR", changed(POSCAR, "T T T", ""))
-    assert len(assert_in_doubt("OUTCAR", header() + step(1), Need.MOVING_ATOMS, "POSCAR beside it")) == 2
+    assert len(assert_deferred("OUTCAR", header() + step(1), Need.MOVING_ATOMS, "POSCAR beside it")) == 2
 
 
 @settings(derandomize=True, deadline=None)

@@ -16,7 +16,7 @@ from structure_files import (
     EVERYTHING,
     D,
     assert_close,
-    assert_in_doubt,
+    assert_deferred,
     assert_refused,
     changed,
     charge_and_spin,
@@ -455,7 +455,7 @@ def test_a_database_keeps_the_keys_of_its_rows(name):
     ids=lambda value: str(value)[:12],
 )
 def test_what_stops_only_some_jobs(name, text, need, cause):
-    assert len(assert_in_doubt(name, text, need, cause))
+    assert len(assert_deferred(name, text, need, cause))
 
 
 @pytest.mark.parametrize(

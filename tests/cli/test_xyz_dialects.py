@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from structure_files import (
     D,
     assert_close,
-    assert_in_doubt,
+    assert_deferred,
     assert_refused,
     charge_and_spin,
     program_file,
@@ -171,7 +171,7 @@ def test_charge_and_spin(title, expected):
     ],
 )
 def test_an_unclear_charge_or_spin(text, cause):
-    assert_in_doubt("a.xyz", text, Need.CHARGE_AND_SPIN, cause)
+    assert_deferred("a.xyz", text, Need.CHARGE_AND_SPIN, cause)
 
 
 @pytest.mark.parametrize(
@@ -193,14 +193,14 @@ def test_momenta_stay_whatever_gives_the_masses():
     [with_columns("velo:R:3", "1 0 0"), with_columns("vx:R:1:vy:R:1:vz:R:1", "1 0 0"), program_file("lammps.extxyz")],
 )
 def test_velocities_without_a_unit(text):
-    assert not speeds(assert_in_doubt("a.xyz", text, Need.VELOCITIES, "velocities")).any()
+    assert not speeds(assert_deferred("a.xyz", text, Need.VELOCITIES, "velocities")).any()
 
 
 def test_placeholder_masses():
-    assert_in_doubt("a.xyz", with_columns("mass:R:1", "1.0"), Need.MASSES, "placeholders")
+    assert_deferred("a.xyz", with_columns("mass:R:1", "1.0"), Need.MASSES, "placeholders")
 
 
-def test_an_entry_keeps_its_doubts_in_another_process():
+def test_an_entry_keeps_its_deferred_errors_in_another_process():
     (entry,) = read_entries(saved("a.dump", program_file("lammps_labels.dump").partition("\nITEM: TIMESTEP")[0]))
     with pytest.raises(ValueError, match="ITEM: UNITS"):
         parse(pickle.loads(pickle.dumps(entry)), Need.VELOCITIES)

@@ -11,6 +11,7 @@ from tripet.files.labels.units import names_other_energy, names_pressure
 
 PREFIX = "input_"
 """What a command puts before the name of an input's field that could be taken for one of its own."""
+PREFIXES = re.compile(f"^(?:{PREFIX})*")
 SCF_CONVERGED = "scf_converged"
 """A field that is false if the electronic loop behind a structure's labels did not converge."""
 
@@ -23,74 +24,71 @@ _SHORT = re.compile(
 )
 _USUAL = re.compile(r"(?:(ref|dft)_?)?(?:free_energy|energy|force|stress|virial)(?:_(ref|dft))?")
 _UNIT = re.compile(r"unit_(?:of_|for_)?(.+)|(.*?)_?unit")
-_SYNONYMS = {"e": "energy", "f": "force", "pressure": "stress"}
-"""For the quantity in the name of a unit or a weight."""
+_SYNONYMS = {"e": "energy", "f": "force"}
+"""Other words for a quantity in the name of a unit or a weight, as in `e_unit`."""
 _WEIGHT = re.compile(r"(?:config_)?(?:weight_(.+)|(.*?)_?weight)")
 _NO_LABEL = re.compile(
     r"cut|(?<![a-z])tol|thr|conv(?!erged)|criteri|sigma$|field$|constant|mask|applied|external"
     r"|kinetic|conserved|uncertaint|_std"
 )
-"""Settings of a calculation, and what describes a result without being one."""
+"""Matches the names of settings, such as `energy_cutoff`, and of values that are no reference, such as `energy_std`."""
 _OTHER_RESULT = re.compile(rf"(?i)(?:input_|ref_|dft_)+(?:{'|'.join(all_properties)})")
 
 
-class Name(NamedTuple):
+class FieldName(NamedTuple):
+    """The parts of a field's name. `prefixes` counts how often it starts with `input_`."""
+
     prefixes: int
     stem: str
-    """In lower case and the singular, without the prefixes. Of a unit or a weight, the stem of what it is for."""
+    """The name in lower case and the singular, without prefixes. For a unit or a weight, the stem of its label."""
     role: str
-    """`label`, `unit`, `weight`, or nothing."""
+    """`label`, `unit`, `weight`, `result` (of another quantity, as in `dft_dipole`), or empty for any other field."""
     kind: str = ""
-    """Of a label: `energy`, `force`, `grad`, `stress` or `virial`."""
+    """For a label, its quantity: `energy`, `force`, `grad`, `stress` or `virial`."""
     source: str | None = None
-    """Of a label that needs no option to be used: `ref`, `dft`, or nothing."""
+    """`ref`, `dft` or empty for a usual name, which is used by default. None if only an option selects the field."""
     tail: str = ""
-    """What follows the kind, which may be a unit."""
+    """The rest of the name after the quantity, which may be a unit."""
 
 
 @lru_cache(maxsize=4096)
-def read_name(name: Any) -> Name:
-    bare = re.sub(f"^(?:{PREFIX})*", "", str(name))
+def parse_name(name: Any) -> FieldName:
+    bare = PREFIXES.sub("", str(name))
     prefixes = (len(str(name)) - len(bare)) // len(PREFIX)
     words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", "_", bare).lower())
-    stem = _PLURALS.sub(lambda ending: "y" * (ending[0] == "ies"), "_".join(words))
+    stem = _PLURALS.sub(lambda ending: "y" if ending[0] == "ies" else "", "_".join(words))
     for role, pattern in (("unit", _UNIT), ("weight", _WEIGHT)):
         if match := pattern.fullmatch(stem):
             subject = match[1] or match[2]
-            return Name(prefixes, _SYNONYMS.get(subject, subject), role)
+            return FieldName(prefixes, _SYNONYMS.get(subject, subject), role)
     if stem == SCF_CONVERGED:
-        return Name(prefixes, "", "weight")
+        return FieldName(prefixes, "", "weight")
     if match := _SHORT.fullmatch(stem):
-        return Name(prefixes, stem, "label", str(match.lastgroup))
+        return FieldName(prefixes, stem, "label", str(match.lastgroup))
     if not (match := _KIND.match(stem)):
-        return Name(prefixes, stem, "", tail=stem)
+        return FieldName(prefixes, stem, "result" if _OTHER_RESULT.fullmatch(str(name)) else "", tail=stem)
     usual = _USUAL.fullmatch(stem)
     source = usual and (usual[1] or usual[2] or "")
-    return Name(prefixes, stem, "" if _NO_LABEL.search(stem) else "label", match[1], source, match[2])
+    return FieldName(prefixes, stem, "" if _NO_LABEL.search(stem) else "label", match[1], source, match[2])
 
 
 def is_common_unit(name: Any, value: Any) -> bool:
-    """Whether the field gives the unit of every energy, force or stress, and so would seem to give that of ours."""
-    if (read := read_name(name)).role != "unit":
+    """Whether the field gives a unit for all energies, forces or stresses, and so would seem to cover tripet's too."""
+    if (parsed := parse_name(name)).role != "unit":
         return False
-    if read.stem:
-        return read.stem in ("energy", "force", "stress")
+    if parsed.stem:
+        return parsed.stem in ("energy", "force", "stress")
     return names_other_energy(value) or names_pressure(value)
 
 
 def belongs_to_labels(name: Any, value: Any) -> bool:
-    """Whether the field is a label or looks like one, is the unit or weight of one, or is another result."""
-    _, stem, role, _, source, _ = read_name(name)
+    """Whether the field is or resembles a label, gives a label's unit or weight, or is another result."""
+    _, stem, role, _, source, _ = parse_name(name)
     if role == "label":
         return source is not None or as_numbers(value) is not None
-    if role:
-        return read_name(stem).role == "label" or is_common_unit(name, value) or SCF_CONVERGED in str(name).lower()
-    return _is_other_result(name)
-
-
-@lru_cache(maxsize=4096)
-def _is_other_result(name: Any) -> bool:
-    return bool(_OTHER_RESULT.fullmatch(str(name)))
+    if role in ("unit", "weight"):
+        return parse_name(stem).role == "label" or is_common_unit(name, value) or SCF_CONVERGED in str(name).lower()
+    return role == "result"
 
 
 def as_numbers(value: Any) -> np.ndarray | None:

@@ -18,17 +18,17 @@ _UNITS = {_ENERGY: "eV/atom", _FITTED: "eV/atom", "forces": "eV/Å", "stress": "
 
 
 class Comparison(NamedTuple):
-    """Of one structure."""
+    """One structure's labels, beside the model's results."""
 
     pairs: dict[str, np.ndarray]
     """For each quantity, a row of labels and a row of results."""
     fields: dict[str, str]
-    """Where the labels were."""
+    """For each quantity, the name of the field that held its label."""
     numbers: np.ndarray
 
 
 def compare(atoms: Atoms, labels: Labels) -> Comparison:
-    """Of the results that the atoms' calculator holds."""
+    """Pair the labels with the results that the atoms' calculator holds."""
     units = {_ENERGY: len(atoms), "forces": 1, "stress": GPa}
     pairs = {
         name: np.array([getattr(labels, name), atoms.calc.results[name]]).reshape(2, -1) / units[name]
@@ -38,7 +38,7 @@ def compare(atoms: Atoms, labels: Labels) -> Comparison:
     return Comparison(pairs, labels.fields, atoms.numbers)
 
 
-class _Errors:
+class _Statistics:
     def __init__(self) -> None:
         self.structures = self._count = 0
         self._absolute = self._square = 0.0
@@ -49,7 +49,8 @@ class _Errors:
         errors = pairs[1] - pairs[0]
         self.structures, self._count = self.structures + structures, self._count + len(errors)
         self._absolute, self._square = self._absolute + abs(errors).sum(), self._square + errors @ errors
-        self.pairs += [pairs] * keeps_pairs
+        if keeps_pairs:
+            self.pairs.append(pairs)
 
     @property
     def mae(self) -> float:
@@ -61,10 +62,10 @@ class _Errors:
 
 
 class Parity:
-    """`add` all the structures, then `fit_offsets`. Only for a plot does it keep the forces and stresses."""
+    """Errors over a data set: `add` all structures, then `fit_offsets`. Only a plot keeps forces and stresses."""
 
     def __init__(self, plots: bool) -> None:
-        self._plots, self._errors = plots, defaultdict[str, _Errors](_Errors)
+        self._plots, self._errors = plots, defaultdict[str, _Statistics](_Statistics)
         self._fractions: list[sparse.csr_array] = []
 
     def __bool__(self) -> bool:
@@ -84,7 +85,7 @@ class Parity:
                     self._fractions.append(sparse.csr_array(counts / counts.sum(axis=1, keepdims=True)))
 
     def fit_offsets(self) -> None:
-        """One for each element, by least squares on the energy per atom."""
+        """Fit an energy offset for each element, by least squares on the energy per atom."""
         if not self._fractions:
             return
         fractions, (labels, results) = sparse.vstack(self._fractions), np.hstack(self._errors[_ENERGY].pairs)
@@ -120,5 +121,5 @@ class Parity:
         with replacing(path) as draft:
             figure.savefig(draft, dpi=120)
 
-    def _ordered(self) -> list[tuple[str, _Errors]]:
+    def _ordered(self) -> list[tuple[str, _Statistics]]:
         return [(name, self._errors[name]) for name in _UNITS if name in self._errors]

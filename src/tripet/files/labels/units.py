@@ -13,21 +13,21 @@ _LENGTHS = dict.fromkeys(("å", "a", "aa", "ang", "angs", "angstrom", "angstroms
 _LENGTHS |= {"bohr": units.Bohr, "au": units.Bohr, "nm": 10.0}
 _PRESSURES = {"gpa": units.GPa, "mpa": units.GPa / 1000, "pa": units.Pascal}
 _UNSAFE = {"kbar", "kb", "bar", "atm", "real"}
-"""VASP and LAMMPS use these, with the opposite sign of stress. `real` is a whole system of LAMMPS's."""
+"""Units that are refused. VASP and LAMMPS use the pressures with the opposite sign, and `real` is a whole system."""
 _POWERS = {"energy": 0, "virial": 0, "force": 1, "grad": 1, "stress": 3}
-"""Of the length that the energy is divided by."""
+"""Each kind of label is an energy divided by a length to this power."""
 
 
-def words_of(unit: Any) -> tuple[str, ...]:
-    """Without the signs and powers, which the kind of label implies."""
+def unit_words(unit: Any) -> tuple[str, ...]:
+    """Split a unit into words, as in ("ev", "ang"). Slashes and powers are dropped, since the quantity implies them."""
     text = re.sub(r"\ba_?0", "bohr", str(unit).lower().replace(".", "").replace("e_h", "eh"))
     words = re.findall(r"[a-zåö]+", re.sub(r"(kcal|kj)(?=mol)", r"\1 ", text))
     return tuple(word for word in words if word not in ("per", "mol", "mole", "unit", "units"))
 
 
 def unit_in_name(tail: str) -> tuple[str, ...]:
-    """Of a name such as `stress_GPa`."""
-    words = words_of(tail)
+    """The words of the unit at the end of a name such as `stress_GPa`, or none."""
+    words = unit_words(tail)
     for place, word in enumerate(words):
         if word != "atomic" and (word in _ENERGIES or word in _PRESSURES or word in _UNSAFE - {"real"}):
             return (word, *(length for length in words[place + 1 : place + 2] if length in _LENGTHS))
@@ -35,17 +35,17 @@ def unit_in_name(tail: str) -> tuple[str, ...]:
 
 
 def names_other_energy(unit: Any) -> bool:
-    """Other than eV."""
-    return any(_ENERGIES.get(word, 1) != 1 or word in _UNSAFE for word in words_of(unit))
+    """Whether the text names a unit of energy other than eV, or a unit that is refused."""
+    return any(_ENERGIES.get(word, 1) != 1 or word in _UNSAFE for word in unit_words(unit))
 
 
 def names_pressure(unit: Any) -> bool:
-    return not _PRESSURES.keys().isdisjoint(words_of(unit))
+    return not _PRESSURES.keys().isdisjoint(unit_words(unit))
 
 
 @lru_cache(maxsize=256)
-def size_of(words: tuple[str, ...], kind: str) -> float | None:
-    """In eV and Å, or None if the words are no unit of this kind of label."""
+def conversion_factor(words: tuple[str, ...], kind: str) -> float | None:
+    """The factor from this unit to eV and Å, or None if the words are no unit for this kind of label."""
     power = _POWERS[kind]
     match words:
         case ["ase"]:

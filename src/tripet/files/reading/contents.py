@@ -14,10 +14,10 @@ def describe(atoms: Atoms) -> str:
 
 
 def describe_many(count: int, numbers: Iterable[int]) -> str:
-    """For example, "3 structures of H, C, O". `numbers` are their atomic numbers, in any order and with repeats."""
+    """For example, "3 structures of H, C, O". `numbers` are atomic numbers, in any order and with repeats."""
     elements = ", ".join(chemical_symbols[number] for number in sorted(set(numbers)))
     return _counted(count, "structure") + (f" of {elements}" if elements else "")
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -13,16 +13,16 @@ from tripet.files.reading.momenta import set_velocities
 
 _HYDROGEN_MASSES = {"D": 2.01410177812, "T": 3.01604928}
 NUMBERS = {symbol: number for symbol, number in atomic_numbers.items() if number} | dict.fromkeys(_HYDROGEN_MASSES, 1)
-"""Of every symbol, which here is an element's, or D or T."""
+"""The atomic number of each symbol, including D and T."""
 
-# Also the usual names of atoms in molecules: CA is the alpha carbon, and HO the hydrogen on an oxygen.
+# These symbols are also usual names of atoms: CA is the alpha carbon, and HO the hydrogen on an oxygen.
 _ALSO_ATOM_NAMES = {"CA", "CD", "CE", "CO", "HE", "HF", "HG", "HO", "HS", "NA", "NB", "ND", "NE", "NH", "OS", "PB"}
 _WATER_NAMES = {"OW": "O", "OH": "O", "Ow": "O", "Oh": "O", "HW": "H", "Hw": "H"}
 _ION_NAMES = {"SOD": "Na", "POT": "K", "CLA": "Cl", "CAL": "Ca", "LIT": "Li", "CES": "Cs"}
 
 
 def set_symbols(atoms: Atoms, symbols: Sequence[str]) -> None:
-    """D and T bring their masses, unless the atoms have masses already. Velocities stay as they are."""
+    """Set the elements, keeping the velocities. D and T get their own masses, unless the atoms have masses already."""
     velocities = atoms.get_velocities() if atoms.has("momenta") else None
     try:
         atoms.numbers = [NUMBERS[symbol] for symbol in symbols]
@@ -35,7 +35,7 @@ def set_symbols(atoms: Atoms, symbols: Sequence[str]) -> None:
 
 
 def symbols_of_labels(labels: Sequence[str], known: Sequence[str] = ()) -> list[str]:
-    """For a field that is meant to hold a symbol: in any case, or else as the start of a name."""
+    """Read labels that should be symbols, in upper or lower case. If any is not one, all are read as atom names."""
     symbols = {label: label.capitalize() for label in dict.fromkeys(labels)}
     if not NUMBERS.keys() >= set(symbols.values()):
         return symbols_of_names(labels, known)
@@ -43,7 +43,7 @@ def symbols_of_labels(labels: Sequence[str], known: Sequence[str] = ()) -> list[
 
 
 def symbols_of_names(names: Sequence[str], known: Sequence[str] = ()) -> list[str]:
-    """For names such as Fe2, O1W, CL1 or Mn3+. `known` are the structure's elements, if the file lists them."""
+    """Read atom names such as Fe2, O1W, CL1 or Mn3+. `known` are the structure's elements, if the file lists them."""
     stems = {name: re.split("[^A-Za-z]", name)[0] for name in dict.fromkeys(names)}
     letters = {stem.upper() for stem in stems.values() if len(stem) == 1}
     symbols = {}
@@ -60,7 +60,7 @@ def symbols_of_names(names: Sequence[str], known: Sequence[str] = ()) -> list[st
 
 
 def symbol_in_residue(name: str, residue: str) -> str | None:
-    """For the atom names of force fields, where only the residue tells calcium from an alpha carbon."""
+    """Read a force field's atom name, or give None. Only the residue tells calcium from an alpha carbon."""
     stem, residue = re.split("[^A-Za-z]", name.lstrip("0123456789"))[0], residue.rstrip("+-0123456789")
     if stem.upper() == residue.upper() and (ion := _ION_NAMES.get(stem, stem.capitalize())) in NUMBERS:
         return ion
@@ -79,9 +79,9 @@ def symbols_of_numbers(labels: Sequence[str]) -> list[str]:
 
 
 def symbol_of_mass(mass: float) -> str | None:
-    """The one element that has this standard weight, or D."""
+    """The symbol of the element (or D) with this standard atomic weight, or None unless exactly one matches."""
     weights = np.append(atomic_masses[1:], _HYDROGEN_MASSES["D"])
-    # Narrow enough to tell CH2 from N, and a placeholder of 1.0 from H.
+    # The tolerance is narrow enough to tell a united CH2 from N, and a placeholder of 1.0 from H.
     (matches,) = np.nonzero(np.abs(weights - mass) < min(0.015, 0.002 * mass))
     return [*chemical_symbols[1:], "D"][matches[0]] if len(matches) == 1 else None
 

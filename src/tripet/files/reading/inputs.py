@@ -18,12 +18,12 @@ from tripet.files.restarts.restart import restart_path_of
 _SELECTION = re.compile(r"(.+)@(-?\d+|(?:-?\d+)?(?::(?:-?\d+)?){1,2})", re.DOTALL)
 _ALL = slice(None)
 _OUTCAR = re.compile(r"(?i)outcar.*|[^.].*\.outcar(\.(gz|bz2|xz))?")
-# What a spreadsheet would take for a formula, or a reader of extended XYZ for a number or a flag.
+# File names that a spreadsheet would take for a formula, or a reader of extended XYZ for a number or a flag.
 _NOT_TEXT = re.compile(r"(?is)[\s=+\-@].*|(?:[\d\s.,+\-_etf]|true|false|nan|inf(?:inity)?)+")
 
 
 class Origin(NamedTuple):
-    """Where a structure came from, by the names of its fields in the output."""
+    """Where a structure came from. The attributes are written to the output as fields of the same names."""
 
     source_file: str
     source_frame: int
@@ -35,13 +35,13 @@ class _File(NamedTuple):
 
 
 class Inputs:
-    """Their structures form one sequence. Of several files, a bad one counts as one bad structure."""
+    """The structures of all input files, as one sequence. Among several files, a bad one is one bad structure."""
 
     def __init__(self, names: Sequence[str], output: Path | None = None) -> None:
-        """A folder's files leave out what an earlier run wrote to `output`."""
+        """`output` is the run's output file, which is not read as an input when it lies in an input folder."""
         self._files: list[_File] = []
         self.passed_over: list[str] = []
-        """What the folders hold besides."""
+        """The files and inner folders, in the input folders, that are not read."""
         self.has_folder = False
         self._unread_outcars: list[str] = []
         for given in names:
@@ -59,17 +59,17 @@ class Inputs:
         return chain.from_iterable(map(self._entries, self._files))
 
     def paths(self) -> Iterator[Path]:
-        """Without those that lead nowhere, such as a broken link in a folder."""
+        """Yield the input files that exist, which a broken link in a folder does not."""
         for file in self._files:
             with suppress(InputError):
                 yield locate(file.name)
 
     def count(self) -> int:
-        """Of the entries, without parsing them where the format allows."""
+        """Count the structures, good and bad, without parsing them where the format allows."""
         return sum(max(len(range(count_entries(name))[frames]), 1) for name, frames in self._files)
 
     def digest(self) -> str:
-        """Of the contents and the choice of frames. For one whole file it is that file's SHA-256."""
+        """A hash of the files' contents and the chosen frames. For one whole file it is that file's SHA-256."""
         if self.is_one_whole_file:
             return _digest(self._files[0].name)
         whole = hashlib.sha256()
@@ -82,7 +82,7 @@ class Inputs:
     def _add_folder(self, folder: str, frames: slice, output: Path | None) -> None:
         """Add the files that are named like structures or, if there are none, the OUTCARs at any depth."""
         self.has_folder = True
-        own, structures, others = set(), [], []
+        own, structures, others = set(), list[str](), list[str]()
         if output and output.parent.is_dir() and output.parent.samefile(folder):
             restart = restart_path_of(output)
             if restart.exists() or (output.is_file() and not output.stat().st_size):
@@ -136,7 +136,7 @@ def _outcars(path: str, at_any_depth: bool) -> list[str]:
 
 
 def _split(given: str) -> _File:
-    """A file that has @ in its name comes first."""
+    """Split `name@frames`, unless the whole argument is the name of an existing file."""
     if os.path.lexists(given) or not (match := _SELECTION.fullmatch(given)):
         return _File(given, _ALL)
     numbers = [int(word) if word else None for word in match[2].split(":")]
@@ -150,7 +150,7 @@ def _split(given: str) -> _File:
 def _selected(name: str, frames: slice) -> Iterator[tuple[int, Entry]]:
     counts_back = min(frames.start or 0, frames.stop or 0) < 0
     wanted, is_empty = range(count_entries(name) if counts_back else 2**62)[frames], True
-    # The range comes first, so that nothing is read beyond it.
+    # The range is zip's first argument, so that no frame beyond it is read.
     for frame, entry in zip(range(max(wanted.stop, 1)), read_entries(name), strict=False):
         if frame in wanted or isinstance(entry, CutShortError):
             is_empty = False
@@ -165,11 +165,11 @@ def _digest(name: str) -> str:
 
 
 def _by_numbers(name: str) -> tuple[str, str]:
-    """So that 2.cif comes before 10.cif."""
+    """A sort key that puts 2.cif before 10.cif."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name
 
 
 def _as_text(name: str) -> str:
-    """A path to the same file, which stays text in a frame and in a table."""
+    """Put ./ before a name that would otherwise be read back as a number, a flag or a formula."""
     name = os.fsencode(name).decode(errors="replace")
     return f"./{name}" if _NOT_TEXT.fullmatch(name) else name

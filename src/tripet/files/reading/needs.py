@@ -1,4 +1,4 @@
-"""A file that leaves something in doubt is refused only by the jobs that need that thing."""
+"""Deferred errors: a file with, say, velocities of unknown unit is refused only by a job that uses velocities."""
 
 from enum import Flag, auto
 from typing import TYPE_CHECKING
@@ -10,11 +10,11 @@ from tripet.errors import InputError
 if TYPE_CHECKING:
     from tripet.engine.potential import Potential
 
-_DOUBTS = "_tripet_doubts"
+_DEFERRED_ERRORS = "_tripet_deferred_errors"
 
 
 class Need(Flag):
-    """What a job takes from a structure, besides its elements."""
+    """What a job requires of a structure, besides its elements."""
 
     NOTHING = 0
     GEOMETRY = auto()
@@ -22,38 +22,39 @@ class Need(Flag):
     MASSES = auto()
     VELOCITIES = auto()
     MOVING_ATOMS = auto()
-    """In doubt if the file holds atoms in a way that no constraint of ours does."""
+    """Not met if the file constrains atoms in a way that tripet cannot obey."""
     CHANGING_CELL = auto()
-    """In doubt if the file holds the cell, or some of it."""
+    """Not met if the file constrains the cell."""
 
 
 def needs_of(potential: "Potential") -> Need:
-    """What this model takes, and others do not."""
+    """What the model requires beyond the geometry."""
     return Need.CHARGE_AND_SPIN if potential.checkpoint.hypers.system_conditioning else Need.NOTHING
 
 
 def needs_of_motion(changes_cell: bool) -> Need:
-    """Of a relaxation, or of dynamics."""
+    """What a relaxation or dynamics requires."""
     return Need.MOVING_ATOMS | (Need.CHANGING_CELL if changes_cell else Need.NOTHING)
 
 
-def doubt_cell(atoms: Atoms, keyword: str) -> None:
-    remedy = "remove it, or keep the whole cell fixed (no --cell, no npt)"
-    doubt(atoms, Need.CHANGING_CELL, f"its {keyword} constrains the cell, which this run would not obey; {remedy}")
+def defer_cell_error(atoms: Atoms, keyword: str) -> None:
+    cause = f"its {keyword} constrains the cell, which this run would not obey"
+    defer_error(atoms, Need.CHANGING_CELL, f"{cause}; remove it, or keep the whole cell fixed (no --cell, no npt)")
 
 
-def doubt_atoms(atoms: Atoms, constraints: str) -> None:
-    doubt(atoms, Need.MOVING_ATOMS, f"its {constraints} would be lost, and the atoms would move freely; remove them")
+def defer_constraint_error(atoms: Atoms, constraints: str) -> None:
+    reason = f"its {constraints} would be lost, and the atoms would move freely; remove them"
+    defer_error(atoms, Need.MOVING_ATOMS, reason)
 
 
-def doubt(atoms: Atoms, need: Need, reason: str) -> None:
-    """`reason` names the cause and the remedy."""
-    atoms.info.setdefault(_DOUBTS, []).append((need, reason))
+def defer_error(atoms: Atoms, requirement: Need, reason: str) -> None:
+    """Record an error that only a job with this requirement raises. `reason` names the cause and the remedy."""
+    atoms.info.setdefault(_DEFERRED_ERRORS, []).append((requirement, reason))
 
 
-def refuse_doubts(atoms: Atoms, needs: Need) -> None:
-    """Doubts that do not bear on `needs` are dropped."""
-    for need, reason in atoms.info.get(_DOUBTS, ()):
-        if need & needs:
+def raise_deferred_errors(atoms: Atoms, required: Need) -> None:
+    """Raise the first deferred error that concerns the job. If there is none, forget the others."""
+    for requirement, reason in atoms.info.get(_DEFERRED_ERRORS, ()):
+        if requirement & required:
             raise InputError(reason)
-    atoms.info.pop(_DOUBTS, None)
+    atoms.info.pop(_DEFERRED_ERRORS, None)

@@ -27,9 +27,9 @@ def refuse_overlaps(atoms: Atoms) -> None:
 
 
 def overlapping_pairs(atoms: Atoms) -> Iterator[list[int]]:
-    """At least one pair for each atom that overlaps another.
+    """Yield at least one pair of indices for each atom that overlaps another.
 
-    There is none if the geometry is not finite or the cell is flat, which the engine refuses in its own words.
+    Nothing is yielded if a position is not finite or the cell is flat; the engine refuses those with its own message.
     """
     periodic = atoms.pbc
     cell = atoms.cell.array if periodic.all() else atoms.cell.complete().array if periodic.any() else np.eye(3)
@@ -52,11 +52,12 @@ def _candidates(fractions: np.ndarray, inverse: np.ndarray, periodic: np.ndarray
     if count <= _FEW:
         yield _ALL_PAIRS[:, : count * (count - 1) // 2]
         return
-    # Distances between lattice planes, which are never more than those between atoms. -1e-20 % 1 is 1.
+    # The tree measures distances between lattice planes, which never exceed those between atoms.
     heights = 1 / np.linalg.norm(inverse, axis=0)
+    # The second modulo is needed because -1e-20 % 1 rounds to 1, which is outside the tree's box.
     points = np.where(periodic, fractions.T % 1 * heights % heights, fractions.T * heights)
     tree = cKDTree(points, boxsize=heights * periodic, balanced_tree=False)
-    # In chunks, so that a file of coincident atoms is refused without a quadratic search.
+    # The query goes in chunks, so that a file of coincident atoms is refused without a quadratic search.
     for start in range(0, count, _CHUNK):
         gaps, nearest = tree.query(points[start : start + _CHUNK], 2, p=np.inf, distance_upper_bound=OVERLAP)
         yield nearest[gaps[:, 1] < np.inf].T

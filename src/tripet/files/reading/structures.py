@@ -11,45 +11,45 @@ from ase import Atoms
 
 from tripet.builtin import STRUCTURES
 from tripet.errors import InputError
-from tripet.files.reading.charge import adopt_charge_and_spin
+from tripet.files.reading.charge import standardise_charge_and_spin
 from tripet.files.reading.formats import read_records
 from tripet.files.reading.formats.xyz import FrameText
-from tripet.files.reading.momenta import adopt_columns
-from tripet.files.reading.needs import Need, refuse_doubts
+from tripet.files.reading.momenta import standardise_momenta
+from tripet.files.reading.needs import Need, raise_deferred_errors
 from tripet.files.reading.overlaps import refuse_overlaps
 
 Source = str | os.PathLike[str]
 Entry: TypeAlias = Atoms | FrameText | InputError
-"""A structure, one not parsed yet, or why there is none. Only `parse` makes it fit to use."""
+"""A structure, the text of one, or the error in its place. Each must go through `parse` before it is used."""
 
 
 class CutShortError(InputError):
-    """A file cannot be followed to its end."""
+    """A file breaks off or is corrupt, so that no later structure in it can be located."""
 
 
-def read_structures(source: Source, needs: Need = Need.GEOMETRY) -> Iterator[Atoms]:
-    """Every frame, one at a time."""
+def read_structures(source: Source, required: Need = Need.GEOMETRY) -> Iterator[Atoms]:
+    """Yield every frame of a file, one at a time."""
     for index, entry in enumerate(read_entries(source)):
-        yield parse_frame(source, index, entry, needs)
+        yield parse_frame(source, index, entry, required)
 
 
-def read_structure(source: Source, needs: Need = Need.GEOMETRY) -> Atoms:
-    """The last frame."""
+def read_structure(source: Source, required: Need = Need.GEOMETRY) -> Atoms:
+    """Read the last frame of a file."""
     ((index, entry),) = deque(enumerate(read_entries(source)), maxlen=1)
-    return parse_frame(source, index, entry, needs)
+    return parse_frame(source, index, entry, required)
 
 
-def parse_frame(source: Source, index: int, entry: Entry, needs: Need) -> Atoms:
-    """`parse`, with errors that say where the entry is."""
-    with _blaming(f"{source}, structure {index}"):
-        return parse(entry, needs)
+def parse_frame(source: Source, index: int, entry: Entry, required: Need) -> Atoms:
+    """Like `parse`, but an error names the file and the frame."""
+    with _as_input_error(f"{source}, structure {index}"):
+        return parse(entry, required)
 
 
 def read_entries(source: Source) -> Iterator[Entry]:
-    """At least one entry. Where a file cannot be followed to its end, the last entry is the reason."""
+    """Yield a file's entries, of which there is at least one. If the file breaks off, the last is a `CutShortError`."""
     path, started = locate(source), False
     try:
-        with _blaming(f"cannot read {source}"):
+        with _as_input_error(f"cannot read {source}"):
             for entry in _entries(path):
                 started = True
                 yield entry
@@ -62,10 +62,10 @@ def read_entries(source: Source) -> Iterator[Entry]:
 
 
 def count_entries(source: Source) -> int:
-    """As many as `read_entries` gives, and 1 for a file that cannot be read."""
+    """Count what `read_entries` would yield. A file that cannot be read counts as 1."""
     count = 0
     try:
-        with _blaming():
+        with _as_input_error():
             for _ in read_records(str(locate(source).absolute())):
                 count += 1
     except InputError:
@@ -73,22 +73,22 @@ def count_entries(source: Source) -> int:
     return max(count, 1)
 
 
-def parse(entry: Entry, needs: Need = Need.GEOMETRY) -> Atoms:
-    """Refuses a structure whose file leaves one of `needs` in doubt."""
+def parse(entry: Entry, required: Need = Need.GEOMETRY) -> Atoms:
+    """Make a checked structure of an entry, and raise an `InputError` if it does not meet what the job requires."""
     if isinstance(entry, InputError):
         raise entry
-    with _blaming():
+    with _as_input_error():
         atoms = entry.parse() if isinstance(entry, FrameText) else entry
-        adopt_columns(atoms)
-        adopt_charge_and_spin(atoms)
-        refuse_doubts(atoms, needs)
-        if Need.GEOMETRY in needs:
+        standardise_momenta(atoms)
+        standardise_charge_and_spin(atoms)
+        raise_deferred_errors(atoms, required)
+        if Need.GEOMETRY in required:
             refuse_overlaps(atoms)
     return atoms
 
 
 def locate(source: Source) -> Path:
-    """A file of the user's comes before a built-in structure of the same name."""
+    """Find a file, or else a built-in structure of that name."""
     path = Path(source)
     if path.is_file():
         return path
@@ -102,7 +102,7 @@ def _entries(path: Path) -> Iterator[Entry]:
         raise InputError("it is empty")
     for record in read_records(str(path.absolute())):
         try:
-            with _blaming():
+            with _as_input_error():
                 entry = record() if callable(record) else record
         except InputError as error:
             entry = error
@@ -110,9 +110,9 @@ def _entries(path: Path) -> Iterator[Entry]:
 
 
 @contextmanager
-def _blaming(subject: str = "") -> Iterator[None]:
-    """Parsers raise every kind of exception on a bad file."""
-    prefix = subject and f"{subject}: "
+def _as_input_error(subject: str = "") -> Iterator[None]:
+    """Turn any exception into an `InputError` about `subject`, since parsers raise every kind on a bad file."""
+    prefix = f"{subject}: " if subject else ""
     try:
         yield
     except (InputError, OSError) as error:

@@ -37,7 +37,7 @@ def table_row(atoms: Atoms, symprec: float) -> list[Any]:
         energy / len(atoms) if len(atoms) else None,
         float(atoms.cell.volume) if atoms.pbc.any() and "stress" in atoms.calc.results else None,
         space_group(atoms, symprec),
-        # Alone, `converged` is the input's own, such as a DFT code's.
+        # Without `relax_steps`, `converged` came with the input, perhaps from a DFT code, and is not this run's.
         info.get("converged") if "relax_steps" in info else None,
         info.get("energy_uncertainty"),
     ]
@@ -51,26 +51,26 @@ def as_csv(rows: Iterable[Iterable[Any]]) -> str:
 
 
 def export_names(inputs: Inputs, kind: str) -> Iterator[str]:
-    """Of the files that a run makes if no structure fails."""
+    """Yield the names of the files that a run exports if no structure fails."""
     sources = [origin.source_file for origin, _ in inputs]
     for index, source in enumerate(sources):
         yield _export_name(index, len(sources), source, kind)
 
 
 def _export_name(index: int, count: int, source: str, kind: str) -> str:
-    """It begins with the index, so that no two are alike."""
+    """The name begins with the structure's index, so that no two are alike."""
     stem = re.sub(r"\s", " ", Path(get_compression(source)[0]).stem[:50])
     return f"{index:0{len(str(count - 1))}}-{stem}.{'cif' if kind == 'cif' else 'vasp'}"
 
 
 def export(atoms: Atoms, folder: Path, kind: str, count: int, overwrite: bool) -> None:
-    """`kind` is "cif" or "poscar", and `count` the number of structures in the run."""
+    """Write one structure as `kind`, "cif" or "poscar". `count` is the number of structures in the run."""
     if not len(atoms) or (atoms.cell.rank < 3 and (kind == "poscar" or atoms.pbc.any())):
         raise InputError(f"a {kind.upper()} file needs atoms in a cell with three vectors")
     name = _export_name(atoms.info["source_index"], count, str(atoms.info.get("source_file", "structure")), kind)
     bare = Atoms(atoms.numbers, atoms.positions, cell=atoms.cell, pbc=atoms.cell.rank == 3)
     if bare.cell.handedness < 0:
-        # The same lattice. A CIF has only lengths and angles, and would hold the mirror image.
+        # Negated vectors span the same lattice. A CIF has only lengths and angles, and would hold the mirror image.
         bare.cell = -bare.cell.array
     with replacing(folder / name, overwrite) as draft:
         if kind == "cif":
@@ -81,7 +81,7 @@ def export(atoms: Atoms, folder: Path, kind: str, count: int, overwrite: bool) -
 
 
 def _selective_dynamics(atoms: Atoms) -> list[FixScaled]:
-    """The same freedom as the constraints on single atoms leave, in terms of the cell's vectors."""
+    """Express the constraints on single atoms as flags along the cell's vectors, or refuse if that is impossible."""
     if not atoms.constraints:
         return []
     vectors, normals = (rows / np.linalg.norm(rows, axis=1)[:, None] for rows in (atoms.cell, atoms.cell.reciprocal()))

@@ -12,27 +12,26 @@ from ase.io.jsonio import encode
 from ase.stress import voigt_6_to_full_3x3_stress
 
 from tripet.constraints.freedom import MASKS, move_mask
-from tripet.files.labels.names import PREFIX, as_numbers, belongs_to_labels, is_common_unit
+from tripet.files.labels.names import PREFIX, PREFIXES, as_numbers, belongs_to_labels, is_common_unit
 from tripet.files.reading.formats.xyz import CONSTRAINTS_KEY
 from tripet.structures.extras import PER_ATOM, PER_STRUCTURE
 
-# What a reader would take for this frame's results or geometry.
+# Names that a reader of the output would take for this frame's own results or geometry.
 _RESERVED = ("energy", "free_energy", "energies", "forces", "stress", "Lattice", "Properties", "pbc", "move_mask")
 _EXTRAS = {*PER_STRUCTURE, *PER_ATOM} - {"features"}
-"""`features` may well be the user's own, so it counts as ours only beside other fields of a run."""
+"""tripet's optional results. `features` may be the user's own field, so `_RUN_FIELDS` decides about that."""
 _SOURCE_FIELDS = ("source_index", "source_file", "source_frame")
-_PREFIX = re.compile(r"^(?:input_)*")
 _WORD = re.compile(r"[\w./-]+")
-_MOMENT = ("step", "time", "replica", "kinetic_energy", "temperature")
-"""Of a frame of dynamics. They stay true whichever model computes it again."""
+_MD_FIELDS = ("step", "time", "replica", "kinetic_energy", "temperature")
+"""The fields of a frame of `md` that stay true when `eval` computes the frame again with another model."""
 _RUN_FIELDS = {
     ("converged", "relax_steps"): ("converged", "relax_steps", "fmax"),
     ("converged", "error"): ("converged", "error"),
-    ("step", "kinetic_energy"): (*_MOMENT, "features"),
+    ("step", "kinetic_energy"): (*_MD_FIELDS, "features"),
     ("source_index",): ("features",),
     ("step", "conserved_energy"): ("conserved_energy", "pressure"),
 }
-"""What the commands add, by the fields that show it to be theirs and not the user's."""
+"""What tripet's commands write. If a frame has all the fields in a key, those in its value are not the user's."""
 
 
 class Frame(NamedTuple):
@@ -45,14 +44,14 @@ class Frame(NamedTuple):
 
 
 def without_labels(atoms: Atoms) -> Atoms:
-    """A copy to move: it has nothing that describes the old geometry, or the run that gave it."""
+    """A copy for `relax` or `md` to move, without the labels and results that describe the old geometry."""
     copy = atoms.copy()
-    prefixes = {prefix for name in copy.info for prefix in _PREFIX.findall(str(name))}
+    prefixes = {prefix for name in copy.info for prefix in PREFIXES.findall(str(name))}
     stale = {prefix + name for prefix in prefixes for name in _run_fields(copy, prefix)}
-    for home in (copy.info, copy.arrays):
-        for name in [name for name, value in home.items() if name in stale or _is_result(str(name), value)]:
-            del home[name]
-    # The place in the first file of a chain is worth keeping, and those in between are not.
+    for fields in (copy.info, copy.arrays):
+        for name in [name for name, value in fields.items() if name in stale or _is_result(str(name), value)]:
+            del fields[name]
+    # After a chain of runs, keep only the source in the first file, and not those in between.
     for name in _SOURCE_FIELDS:
         if f"input_{name}" in copy.info:
             copy.info.pop(name, None)
@@ -60,18 +59,18 @@ def without_labels(atoms: Atoms) -> Atoms:
 
 
 def drop_fields(atoms: Atoms, names: Iterable[str | None]) -> None:
-    """For labels whose names do not show what they are."""
+    """Remove the fields that the user named as labels, such as with `--energy-key`."""
     for name in {*names} - {None, "numbers", "positions"}:
         atoms.info.pop(name, None)
         atoms.arrays.pop(name, None)
 
 
 def _is_result(name: str, value: Any) -> bool:
-    return _PREFIX.sub("", name) in _EXTRAS or belongs_to_labels(name, value)
+    return PREFIXES.sub("", name) in _EXTRAS or belongs_to_labels(name, value)
 
 
 def _run_fields(atoms: Atoms, prefix: str = "") -> set[str]:
-    """The names, without `prefix`, of what an earlier command added and now has that prefix."""
+    """The fields that an earlier command wrote and that now have `prefix`. They are returned without it."""
     added = (names for marks, names in _RUN_FIELDS.items() if all(prefix + mark in atoms.info for mark in marks))
     return set(chain.from_iterable(added))
 
@@ -81,9 +80,9 @@ def format_frames(frames: dict[str, Frame]) -> dict[str, str]:
 
 
 def format_frame(frame: Frame) -> str:
-    """ASE makes the header. The rows are made here, because its writer rounds them to eight decimals."""
+    """Format one frame. ASE makes the header, but not the rows, because it rounds them to eight decimals."""
     atoms, results, fields, extras = frame
-    earlier = _run_fields(atoms).difference(_MOMENT)
+    earlier = _run_fields(atoms).difference(_MD_FIELDS)
     info, arrays = _input_fields(atoms, {*_RESERVED, *_EXTRAS, *earlier, *fields, *extras})
     info = {"energy": results["energy"], **fields, **info}
     if "stress" in results:
@@ -100,7 +99,7 @@ def format_frame(frame: Frame) -> str:
 
 
 def _input_fields(atoms: Atoms, ours: set[str]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """What the input carried. Its labels, and names that are also ours, get the prefix `input_`."""
+    """The input's fields and columns to carry over. Its labels, and any name in `ours`, get the prefix `input_`."""
     info = {PREFIX + name if is_common_unit(name, value) else name: value for name, value in atoms.info.items()}
     if "virial" in info:
         # ASE reads nothing but nine numbers under this name.
@@ -116,14 +115,14 @@ def _input_fields(atoms: Atoms, ours: set[str]) -> tuple[dict[str, Any], dict[st
         name = PREFIX + name
         return renamed(name) if name in taken else name
 
-    for home in (info, arrays):
-        for name in sorted(ours & home.keys()):
-            home[new_name := renamed(name)] = home.pop(name)
+    for fields in (info, arrays):
+        for name in sorted(ours & fields.keys()):
+            fields[new_name := renamed(name)] = fields.pop(name)
             taken.add(new_name)
-    # These come last, so that they have the most prefixes, by which the labels are found again.
+    # The calculator's labels are renamed last, so that they get the most prefixes. `labels_of` relies on that.
     for name, value in labels.items():
-        home = arrays if name in per_atom_properties else info
-        home[new_name := renamed(name)] = value
+        fields = arrays if name in per_atom_properties else info
+        fields[new_name := renamed(name)] = value
         taken.add(new_name)
     return info, {name: _as_column(array) for name, array in arrays.items()}
 
@@ -140,16 +139,16 @@ def _as_column(array: np.ndarray) -> np.ndarray:
 
 
 def _words(array: np.ndarray) -> list[list[str]]:
-    """One list for each column. `str` gives the shortest digits that read back as the same float."""
+    """Format an array as a list of words for each column. `str` gives the shortest digits that read back exactly."""
     array = np.where(array, "T", "F") if array.dtype == bool else array
     return [list(map(str, column)) for column in np.atleast_2d(array.T).tolist()]
 
 
 def _pair(item: tuple[str, Any]) -> str:
-    """ASE's `key=value`, mended where its own reader would not get the value back."""
+    """Format `key=value` as ASE does, but corrected where ASE's own reader would not get the value back."""
     key, value = item
     if (type(value) in (int, float) or (type(value) is str and _WORD.fullmatch(value))) and key.isidentifier():
-        return f"{key}={value}"  # The same, but sooner.
+        return f"{key}={value}"  # ASE would give the same, more slowly.
     if isinstance(value, dict | list | tuple) or (isinstance(value, str) and re.match(r"_JSON\s", value)):
         value = f"_JSON {encode(value)}"
     if isinstance(value, str):

@@ -27,14 +27,14 @@ def log_header() -> str:
 
 
 def log_rows(step: int, timestep: float, replicas: list[int], values: Mapping[str, np.ndarray]) -> str:
-    """One for each replica. What is not a number is left empty."""
+    """Format one row for each replica. A value that is not finite is left empty."""
     rows = zip(replicas, *(values[name].tolist() for name in _UNITS), strict=True)
     cells = ([str(value) if math.isfinite(value) else "" for value in (step, step * timestep, *row)] for row in rows)
     return "".join(",".join(row) + "\n" for row in cells)
 
 
 def continues_log(lines: Iterable[bytes], step: int) -> bool:
-    """Whether these are rows of ours, in order from this step. The last may be torn."""
+    """Whether these lines are rows of a log, in order from this step on. The last may be only half written."""
     for line in lines:
         if line.endswith(b"\n") and line != log_header().encode():
             if not (row := _ROW.fullmatch(line)) or int(row[1]) < step:
@@ -53,7 +53,8 @@ def plot_log(log: Path, path: Path) -> None:
     rows = rows[np.argsort(rows["replica"], kind="stable")]
     for own in np.split(rows, np.flatnonzero(np.diff(rows["replica"])) + 1):
         for panel, (name, label) in zip(panels, shown.items(), strict=True):
-            panel.plot(own["time_fs"] / 1000, own[name] - own[name][0] * name.startswith("conserved"), linewidth=0.8)
+            values = own[name] - own[name][0] if name.startswith("conserved") else own[name]
+            panel.plot(own["time_fs"] / 1000, values, linewidth=0.8)
             panel.ticklabel_format(axis="y", useOffset=False)
             panel.set_ylabel(label, fontsize="small")
     panels[-1].set_xlabel("time (ps)")

@@ -1,6 +1,6 @@
 """Which format a file is in, and the reader for it.
 
-Libraries do the parsing. A module here gives its library what it reads rightly, and mends or refuses the rest.
+Libraries do most of the parsing. Each module here rewrites, or refuses, the input that its library would misread.
 """
 
 import re
@@ -17,9 +17,9 @@ from tripet.files.reading.formats.text import CONVERT, open_text
 from tripet.files.reading.formats.xyz import FrameText, split_frames
 
 Record: TypeAlias = Atoms | FrameText | Callable[[], Atoms]
-"""A callable parses one structure of several, so that its failure does not cost the others."""
+"""What a format's reader yields. A callable parses one frame later, so that a bad frame does not end the file."""
 
-# By ASE's name for the format. A module is imported when a file needs it.
+# Each format's reader, by ASE's name for the format. Its module is imported only when a file needs it.
 _READERS = {
     "aims": "aims.read_geometry",
     "castep-cell": "castep.read_cell",
@@ -43,7 +43,7 @@ _READERS = {
     "vasp-xdatcar": "vasp_runs.read_xdatcar",
     "vasp-xml": "vasp_runs.read_vasprun",
 }
-# These outrank the rest of a name, as in POSCAR.cif.
+# A suffix decides before the contents and the rest of the name, so POSCAR.cif is a CIF.
 _SUFFIXES = {
     **dict.fromkeys((".xyz", ".extxyz", ".exyz"), "extxyz"),
     **dict.fromkeys((".cif", ".mmcif", ".mcif"), "cif"),

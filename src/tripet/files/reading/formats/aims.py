@@ -10,7 +10,7 @@ from ase.io.aims import parse_geometry_lines
 from tripet.errors import InputError
 from tripet.files.reading.elements import set_symbols, symbols_of_labels
 from tripet.files.reading.formats.text import CONVERT, read_text, with_plain_exponents
-from tripet.files.reading.needs import doubt_atoms, doubt_cell
+from tripet.files.reading.needs import defer_cell_error, defer_constraint_error
 
 
 def read_geometry(name: str) -> Iterator[Atoms]:
@@ -43,7 +43,7 @@ def read_geometry(name: str) -> Iterator[Atoms]:
     atoms = parse_geometry_lines(lines + (velocities if any(row[0] == "velocity" for row in rows) else []))
     set_symbols(atoms, symbols_of_labels(labels))
     if holds_cell:
-        doubt_cell(atoms, "constrain_relaxation after a lattice_vector")
+        defer_cell_error(atoms, "constrain_relaxation after a lattice_vector")
     if 0 < sum(row[0].startswith("symmetry_") for row in rows) <= 5:
-        doubt_atoms(atoms, "incomplete symmetry_ lines")
+        defer_constraint_error(atoms, "incomplete symmetry_ lines")
     yield atoms

@@ -27,7 +27,7 @@ def read_json(name: str) -> Iterator[Atoms]:
 
 
 def _rows(source: str | IO[str], kind: str) -> Iterator[Atoms]:
-    """`ase.io` would drop a row's keys and data, where its charge and spin are."""
+    """Yield a database's structures. `ase.io` would drop each row's keys and data, which hold its charge and spin."""
     for row in ase.db.connect(source, type=kind, serial=True, use_lock_file=False).select():
         atoms = row.toatoms()
         atoms.info |= {**row.data, **row.key_value_pairs}

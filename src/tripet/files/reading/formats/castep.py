@@ -12,9 +12,9 @@ from ase.io.castep import read_castep_cell, read_castep_md
 
 from tripet.errors import InputError
 from tripet.files.reading.elements import symbols_of_numbers
-from tripet.files.reading.formats.text import found, read_text, with_plain_exponents
-from tripet.files.reading.momenta import ATOMIC_VELOCITY, VELOCITY_UNITS, doubt_velocities, set_velocities
-from tripet.files.reading.needs import doubt_atoms, doubt_cell
+from tripet.files.reading.formats.text import extract, read_text, with_plain_exponents
+from tripet.files.reading.momenta import ATOMIC_VELOCITY, VELOCITY_UNITS, keep_raw_velocities, set_velocities
+from tripet.files.reading.needs import defer_cell_error, defer_constraint_error
 
 _VELOCITY_UNITS = {"ang/ps": VELOCITY_UNITS["A/ps"], "ang/fs": VELOCITY_UNITS["A/fs"], "auv": ATOMIC_VELOCITY}
 _CONSTRAINT_BLOCKS = re.compile(r"(?i)%block\s+\w*constraints[^%]*%endblock.*")
@@ -48,7 +48,7 @@ def read_cell(name: str) -> Iterator[Atoms]:
         if unit in _VELOCITY_UNITS and (is_sorted or [row[0] for row in rows] == atoms.get_chemical_symbols()):
             set_velocities(atoms, velocities * _VELOCITY_UNITS[unit])
         else:
-            doubt_velocities(atoms, velocities, "give them in ang/ps, each after its atom's symbol")
+            keep_raw_velocities(atoms, velocities, "give them in ang/ps, each after its atom's symbol")
     yield atoms
 
 
@@ -58,7 +58,7 @@ def read_trajectory(name: str) -> Iterator[Atoms]:
 
 
 def _block(text: str, name: str) -> list[list[str]]:
-    lines = found(rf"%block\s+{name}\s([^%]*)", text).split("\n")
+    lines = extract(rf"%block\s+{name}\s([^%]*)", text).split("\n")
     return [words for line in lines if (words := line.split())]
 
 
@@ -73,36 +73,36 @@ def _species(word: str) -> str:
 
 
 def _is_set(text: str, keyword: str) -> bool:
-    """A keyword without a value is true."""
+    """Whether a logical keyword is true, as one without a value is."""
     return bool(re.search(rf"(?im)^\s*{keyword.replace('_', '[-_.]?')}(?:[ \t:=]+\.?t|[ \t:=]*$)", text))
 
 
 def _constrain(atoms: Atoms, text: str) -> None:
-    """ASE knows only IONIC_CONSTRAINTS, skips rows of it, and counts a species such as Fe:1 among its element."""
+    """Set the constraints. ASE knows only IONIC_CONSTRAINTS, skips some of its rows, and confuses Fe:1 with Fe."""
     # Equal numbers tie two of the cell's lengths and angles together, and 0 fixes one.
     numbers = {int(word) for row in _block(text, "cell_constraints") for word in row}
     if numbers and len(numbers - {0}) < 6:
-        doubt_cell(atoms, "CELL_CONSTRAINTS")
+        defer_cell_error(atoms, "CELL_CONSTRAINTS")
     for keyword in ("FIX_ALL_CELL", "FIX_VOL"):
         if _is_set(text, keyword):
-            doubt_cell(atoms, keyword)
+            defer_cell_error(atoms, keyword)
     if _is_set(text, "FIX_ALL_IONS"):
         atoms.set_constraint(FixAtoms(range(len(atoms))))
         return
     if _block(text, "nonlinear_constraints"):
-        doubt_atoms(atoms, "NONLINEAR_CONSTRAINTS")
+        defer_constraint_error(atoms, "NONLINEAR_CONSTRAINTS")
     rows = _block(text, "ionic_constraints")
     if any(len(row) != 6 or not row[0].isdecimal() for row in rows):
-        doubt_atoms(atoms, "IONIC_CONSTRAINTS that are not a number, a species, an ion and a direction")
-    # Rows with one number are one constraint.
+        defer_constraint_error(atoms, "IONIC_CONSTRAINTS that are not a number, a species, an ion and a direction")
+    # Rows that share their first number form one constraint.
     elif len({row[0] for row in rows}) < len(rows):
-        doubt_atoms(atoms, "IONIC_CONSTRAINTS that tie several atoms together")
+        defer_constraint_error(atoms, "IONIC_CONSTRAINTS that tie several atoms together")
     elif rows:
         atoms.set_constraint(_ionic_constraints(atoms, rows))
 
 
 def _ionic_constraints(atoms: Atoms, rows: list[list[str]]) -> list[FixAtoms | FixedLine | FixedPlane]:
-    """Each row forbids one ion to move along one direction."""
+    """Turn rows that each forbid one ion to move along one direction into fixed atoms, lines and planes."""
     members, normals = dict[str, list[int]](), dict[int, list[list[str]]]()
     for index, species in enumerate(atoms.arrays.get("castep_custom_species", atoms.symbols)):
         members.setdefault(species.lower(), []).append(index)

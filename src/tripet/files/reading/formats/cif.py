@@ -24,7 +24,7 @@ def read_blocks(name: str) -> Iterator[Record]:
     # gemmi keeps to CIF 1.1, which is ASCII.
     text = read_text(name).replace("\xa0", " ").encode("ascii", "backslashreplace").decode()
     if re.search(r"(?im)^\s*_atom_site\.fract_x", text):
-        # The newer dictionary's tags, such as _cell.length_a.
+        # Rewrite the tags of the newer dictionary, such as _cell.length_a, in the older form.
         text = re.sub(r"(?m)^(\s*_\w+)\.", r"\1_", text)
     # Files that were joined may repeat a block's name, which gemmi refuses.
     text = re.sub(r"(?im)^data_\S*", lambda heading: f"data_{heading.start()}", text)
@@ -46,16 +46,16 @@ def _structure(block: cif.Block) -> Atoms:
     sites = _sites(block)
     if not sites.pbc.any():
         return sites
-    readings = [expand(sites, operations) for operations in _settings(block, sites)]
-    if len(readings) > 1:
+    crystals = [expand(sites, operations) for operations in _settings(block, sites)]
+    if len(crystals) > 1:
         # A cell can give one structure under several settings, and then it does not matter which is meant.
-        readings = list({_key(atoms): atoms for atoms in readings}.values())
-    if len(readings) > 1 and (formula := _formula(block)):
-        readings = [atoms for atoms in readings if _has_formula(atoms, formula, block)]
-    if len(readings) != 1:
+        crystals = list({_fingerprint(atoms): atoms for atoms in crystals}.values())
+    if len(crystals) > 1 and (formula := _formula(block)):
+        crystals = [atoms for atoms in crystals if _has_formula(atoms, formula, block)]
+    if len(crystals) != 1:
         raise InputError(f"it does not tell its space group's origin or axes; name them, as in 'F d -3 m :2', {_IN_P1}")
-    readings[0].wrap(eps=0)
-    return readings[0]
+    crystals[0].wrap(eps=0)
+    return crystals[0]
 
 
 def _sites(block: cif.Block) -> Atoms:
@@ -76,10 +76,10 @@ def _sites(block: cif.Block) -> Atoms:
     coordinates = np.array([_numbers(block, tag) for tag in tags]).T
     atoms = Atoms(positions=coordinates)
     is_real = np.array([flag != "dum" for flag in _column(block, "_atom_site_calc_flag")] or [True] * len(atoms))
-    shares, hydrogens = _numbers(block, "_atom_site_occupancy"), _numbers(block, "_atom_site_attached_hydrogens")
+    occupancies, hydrogens = _numbers(block, "_atom_site_occupancy"), _numbers(block, "_atom_site_attached_hydrogens")
     for faults, fault in (
         (np.isnan(coordinates).any(axis=1), "has no position; give it one, or remove it"),
-        (abs(shares - 1) > 1e-3, "has partial occupancy; make an ordered structure first"),
+        (abs(occupancies - 1) > 1e-3, "has partial occupancy; make an ordered structure first"),
         (hydrogens > 0, "has hydrogens with no positions; add them as sites"),
     ):
         if len(faults) and (faults & is_real).any():
@@ -98,7 +98,7 @@ def _sites(block: cif.Block) -> Atoms:
 
 
 def _settings(block: cif.Block, sites: Atoms) -> list[list[str]]:
-    """The operations of each setting that the block can mean."""
+    """List the symmetry operations of each setting of the space group that the block could mean."""
     cell = gemmi.UnitCell(*sites.cell.cellpar())
     listed = _column(block, "_space_group_symop_operation_xyz", "_symmetry_equiv_pos_as_xyz")
     listed = distinct(tuple(filter(None, listed)))
@@ -114,7 +114,7 @@ def _settings(block: cif.Block, sites: Atoms) -> list[list[str]]:
     groups = [group for group in groups if group.ext == origin] or groups
     settings = [triplets(group.operations()) for group in groups if fits(cell, group)]
     if listed or not (name or number):
-        # A file that lists only x,y,z may still name the group, of a cell that it lists whole.
+        # A file that lists only x,y,z may still name a group, provided that it lists every atom of the cell.
         if settings and all(len(expand(sites, operations)) > len(sites) for operations in settings):
             raise InputError(f"it names the space group {name or number}, but lists only the operation x,y,z; {_IN_P1}")
         return [listed]
@@ -125,7 +125,7 @@ def _settings(block: cif.Block, sites: Atoms) -> list[list[str]]:
     return settings
 
 
-def _key(atoms: Atoms) -> frozenset[tuple[int, ...]]:
+def _fingerprint(atoms: Atoms) -> frozenset[tuple[int, ...]]:
     grid = np.rint(atoms.get_scaled_positions() * 960).astype(int) % 960
     return frozenset(map(tuple, np.column_stack([atoms.numbers, grid]).tolist()))
 
@@ -143,7 +143,7 @@ def _has_formula(atoms: Atoms, formula: dict[str, float], block: cif.Block) -> b
 
 
 def _column(block: cif.Block, *tags: str) -> list[str]:
-    """Under the first of these tags that the block has. An unknown value, ? or ., is empty."""
+    """The values of the first of these tags that the block has. An unknown value, ? or ., becomes an empty string."""
     return next(filter(None, ([*map(cif.as_string, block.find_values(tag))] for tag in tags)), [])
 
 
@@ -152,7 +152,7 @@ def _value(block: cif.Block, *tags: str) -> str:
 
 
 def _numbers(block: cif.Block, tag: str) -> np.ndarray:
-    """NaN where a value is unknown."""
+    """The values of a tag as numbers, with NaN for an unknown one."""
     values = _column(block, tag)
     numbers = np.array([*map(cif.as_number, values)])
     for value in np.array(values)[np.isnan(numbers)]:

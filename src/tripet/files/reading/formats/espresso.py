@@ -21,11 +21,12 @@ from ase.io.espresso import (
 
 from tripet.errors import InputError
 from tripet.files.reading.elements import NUMBERS, set_symbols
-from tripet.files.reading.formats.text import found, read_text, with_plain_exponents
+from tripet.files.reading.formats.text import extract, read_text, with_plain_exponents
 from tripet.files.reading.momenta import ATOMIC_VELOCITY, set_masses, set_velocities
-from tripet.files.reading.needs import doubt_atoms, doubt_cell
+from tripet.files.reading.needs import defer_cell_error, defer_constraint_error
 
 _CARDS = r"(?im)^\s*(atomic_species|atomic_positions|atomic_velocities|cell_parameters|constraints\b)"
+_UPF_ELEMENT = r"^([a-z]{1,2})[^a-z]"
 _LATTICE_KEYS = ("b", "c", "cosab", "cosac", "cosbc", *(f"celldm({index})" for index in range(2, 7)))
 
 
@@ -48,26 +49,26 @@ def read_input(name: str) -> Iterator[Atoms]:
     atoms = Atoms(positions=positions, cell=cell, pbc=True, magmoms=[moments[label] for label in labels])
     atoms.set_constraint(convert_constraint_flags(flags))
     if _card(cards, "CONSTRAINTS"):
-        doubt_atoms(atoms, "CONSTRAINTS")
+        defer_constraint_error(atoms, "CONSTRAINTS")
     if str(namelists.get("cell", {}).get("cell_dofree", "all")).lower() not in ("all", "default"):
-        doubt_cell(atoms, "cell_dofree")
-    symbols = {label: _symbol(label, found(r"^([a-z]{1,2})[^a-z]", PurePath(file).name)) for label, _, file in species}
+        defer_cell_error(atoms, "cell_dofree")
+    symbols = {label: _symbol(label, extract(_UPF_ELEMENT, PurePath(file).name)) for label, _, file in species}
     _set_species(atoms, [*labels], symbols, {label: mass for label, mass, _ in species})
     if velocities := _card(cards, "ATOMIC_VELOCITIES")[:count]:
-        # Its atomic unit of time is Rydberg's, which is twice Hartree's.
+        # pw.x's atomic unit of time is Rydberg's, which is twice Hartree's.
         table = np.loadtxt(velocities, usecols=(1, 2, 3), ndmin=2)
         set_velocities(atoms, table * ATOMIC_VELOCITY / 2)
     if "tot_charge" in system:
         atoms.info["charge"] = system["tot_charge"]
-    # Its defaults, in one release or another, mean that there is none.
+    # -1 and -10000 are the defaults of different releases, and mean that the magnetisation is not fixed.
     if system.get("tot_magnetization", -1) not in (-1, -10000):
         atoms.info["tot_magnetization"] = system["tot_magnetization"]
     yield atoms
 
 
 def _plain(text: str) -> str:
-    """In the one spelling that ASE knows, of the many that Fortran and pw.x take."""
-    # Of the strings only cell_dofree matters, and the others may hold any character.
+    """Rewrite an input in the one syntax that ASE knows, of the many that Fortran and pw.x accept."""
+    # Remove comments, and the punctuation in strings, which could confuse ASE. Only cell_dofree is read from one.
     text = re.sub(
         r"""(['"])(.*?)\1|[!#].*""", lambda match: "'" + re.sub(r"\W", "", match[2]) + "'" if match[1] else "", text
     )
@@ -84,7 +85,7 @@ def _celldm(array: re.Match[str]) -> str:
 
 
 def _cell(system: dict[str, Any], cards: list[str]) -> tuple[np.ndarray, float]:
-    """With the length that is the unit alat."""
+    """Return the cell, and the length `alat` in Å."""
     alat = system.get("celldm(1)", 0) * units["Bohr"] or system.get("a") or None
     if system.get("celldm(1)") and system.get("a"):
         raise InputError("it gives both celldm(1) and A; keep one of them")
@@ -100,7 +101,7 @@ def _bravais_cell(system: dict[str, Any]) -> np.ndarray:
     from qe_tools.exceptions import InputValidationError
     from qe_tools.parsers import PwInputFile
 
-    # qe-tools takes few spellings, so it gets only the lattice. To pw.x, what is left out is 0.
+    # qe-tools accepts little of pw.x's syntax, so it is given only the lattice. As in pw.x, a missing value is 0.
     keys = ("celldm(1)" if system.get("celldm(1)") else "a", *_LATTICE_KEYS)
     lattice = "".join(f"{key}={float(system.get(key, 0)):.17f}\n" for key in keys)
     cards = "ATOMIC_SPECIES\nH 1.0 H.UPF\nATOMIC_POSITIONS crystal\nH 0.0 0.0 0.0\nK_POINTS gamma\n"
@@ -117,13 +118,13 @@ def _bravais_cell(system: dict[str, Any]) -> np.ndarray:
 
 def read_output(name: str) -> Iterator[Atoms]:
     for run in re.split(r"(?=Program PWSCF)", read_text(name))[1:]:
-        table = found(r"atomic species +valence +mass +pseudopotential\n((?:.+\n)+)", run)
+        table = extract(r"atomic species +valence +mass +pseudopotential\n((?:.+\n)+)", run)
         species = re.findall(r"(\S+) +(\S+) +(\S+) +([A-Za-z]+)", table)
-        count = int(found(r"number of atoms/cell *= *(\d+)", run, "0"))
+        count = int(extract(r"number of atoms/cell *= *(\d+)", run, "0"))
         labels = re.findall(r"(?m)^ +\d+ +(\S+) +tau\(", run)[:count]
         symbols = {label: _symbol(label, element) for label, _, _, element in species}
         valences = {label: float(valence) for label, valence, *_ in species}
-        electrons = float(found(r"number of electrons *= *([\d.]+)", run, "nan"))
+        electrons = float(extract(r"number of electrons *= *([\d.]+)", run, "nan"))
         charge = round(sum(valences[label] for label in labels) - electrons, 2)
         for atoms in read_espresso_out(io.StringIO(run), slice(None)):
             _set_species(atoms, labels, symbols, {label: float(mass) for label, _, mass, _ in species})
@@ -140,7 +141,7 @@ def _card(cards: list[str], name: str) -> list[str]:
 
 
 def _symbol(label: str, pseudopotential: str) -> str:
-    """The pseudopotential decides: a label such as Os may be a surface oxygen."""
+    """A species' element. The pseudopotential decides, since a label such as Os may mean a surface oxygen."""
     symbol = label[0] if re.fullmatch(r"[DT]\d*", label) else label_to_symbol(label)
     element = pseudopotential.capitalize()
     if element not in NUMBERS or NUMBERS[element] == NUMBERS.get(symbol):

@@ -17,7 +17,7 @@ _WITH_ELEMENTS = "write a PDB file with elements, as `gmx editconf -f topol.tpr 
 
 
 def read_frames(name: str) -> Iterator[Record]:
-    """ASE takes a whole file for one frame."""
+    """Yield each frame. ASE would take the whole file for one."""
     with open_text(name) as file:
         while "".join(head := list(islice(file, 2))).strip():
             count = int(head[1])

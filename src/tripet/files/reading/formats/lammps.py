@@ -18,8 +18,8 @@ from ase.neighborlist import neighbor_list
 from tripet.errors import InputError
 from tripet.files.reading.elements import NUMBERS, set_symbols, symbol_of_mass, symbols_of_labels
 from tripet.files.reading.formats import Record
-from tripet.files.reading.formats.text import found, open_text, read_text, split_after
-from tripet.files.reading.momenta import doubt_velocities, set_masses
+from tripet.files.reading.formats.text import extract, open_text, read_text, split_after
+from tripet.files.reading.momenta import keep_raw_velocities, set_masses
 
 Row = tuple[list[str], str]
 """A line's words and its comment."""
@@ -29,7 +29,7 @@ _WITH_ELEMENTS = "a LAMMPS dump needs an element column, filled in by `dump_modi
 _SHORTEST_CARBON_BOND = 1.12
 """In Å: less than a triple bond, and more than a bond of hydrogen to C, N or O."""
 _STYLES = ("atomic", "charge", "full", "molecular", "bond", "angle")
-# A line of words and no numbers; rows that start with a type's label go on with a number.
+# A section's heading is a line of words alone. A row that starts with a type's label always has a number too.
 _SECTION = re.compile(r"^[ \t]*([A-Z][A-Za-z]+(?:13)?(?:[ \t-]+[A-Za-z]+)*)[ \t]*(?:#(.*))?$", re.MULTILINE)
 
 
@@ -40,15 +40,15 @@ def read_data(name: str) -> Iterator[Atoms]:
     sections = dict(zip(names, map(_rows, parts[2::3]), strict=True))
     if "Atoms" not in sections or len(sections) < len(names):
         raise InputError("a LAMMPS data file needs one section Atoms, and no section twice")
-    # ASE skips a line of the box that has any other spacing or case.
+    # ASE skips a line of the box unless it is in lower case with single blanks, so the header is normalised.
     rows, header = sections["Atoms"], _lines(_rows(header.lower()))
-    if int(count := found(r"^\s*(\d+)\s+atoms\s*$", header, "0")) != len(rows) or not rows:
+    if int(count := extract(r"^\s*(\d+)\s+atoms\s*$", header, "0")) != len(rows) or not rows:
         raise InputError(f"its header, below the title line, announces {count} atoms, but it lists {len(rows)}")
     if len(re.findall(r"\d\.?\s+(?:([xyz])lo\s+\1hi|[abc]vec)\s*$", header, re.MULTILINE)) != 3:
         raise InputError("its header needs a box: the lines xlo xhi, ylo yhi and zlo zhi")
 
-    # ASE goes by masses before labels, knows labels only among the atoms, and then sorts the atoms without them.
-    # So it gets numbered types, and no masses.
+    # ASE trusts masses over type labels, knows labels only in Atoms, and does not sort them with the atoms.
+    # So it is given numbered types and no masses, and the elements are set afterwards.
     style = _style(parts[3 * names.index("Atoms") + 1] or "", rows)
     labels = {words[0]: words[1] for words, _ in sections.get("Atom Type Labels", ())}
     types = {label: number for number, label in labels.items()}
@@ -56,7 +56,7 @@ def read_data(name: str) -> Iterator[Atoms]:
     for words, _ in rows:
         words[column] = types.get(words[column], words[column])
     body = "".join(f"\n{key}\n\n{_lines(sections.get(key, []))}" for key in ("Atoms", "Velocities"))
-    units = _units(found(r"\bunits\s*[=:\s]\s*(\w+)", title))
+    units = _units(extract(r"\bunits\s*[=:\s]\s*(\w+)", title))
     atoms = read_lammps_data(io.StringIO(f"{title}\n{header}{body}"), atom_style=style, units=units or "metal")
     if len(np.unique(atoms.arrays["id"])) < len(atoms):
         raise InputError("two of its atoms have the same id")
@@ -72,8 +72,7 @@ def read_data(name: str) -> Iterator[Atoms]:
     set_symbols(atoms, [symbols[kind] for kind in kinds])
     if stated:
         set_masses(atoms, [stated[kind][0] for kind in kinds])
-    if not units:
-        _doubt_units(atoms, "add `units = metal` or `units = real` to its first line")
+    _check_velocities(atoms, units, "add `units = metal` or `units = real` to its first line")
     yield atoms
 
 
@@ -87,12 +86,12 @@ def _lines(rows: list[Row]) -> str:
 
 
 def _style(comment: str, rows: list[Row]) -> str:
-    if (style := found(r"^\s*([a-z]+)(/kk)?\s*$", comment)) and style not in _STYLES:
+    if (style := extract(r"^\s*([a-z]+)(/kk)?\s*$", comment)) and style not in _STYLES:
         raise InputError(f"the atom style {style} is not supported; write the file in the style atomic, charge or full")
     width = len(rows[0][0])
-    if not style and width in (6, 9):
-        # The third column is a charge or a type, and only a charge can be 0 or have a fraction.
-        style = "charge" * any(re.fullmatch(r"0|[-+].*|[\d]*\..*", words[2]) is not None for words, _ in rows)
+    # With six or nine columns the third is a charge or a type, and only a charge can be 0, signed or fractional.
+    if not style and width in (6, 9) and any(re.fullmatch(r"0|[-+].*|\d*\..*", words[2]) for words, _ in rows):
+        style = "charge"
     if not (style := style or {5: "atomic", 8: "atomic", 7: "full", 10: "full"}.get(width, "")):
         raise InputError("its columns do not tell the atom style; name it, as in `Atoms # molecular`")
     return style
@@ -115,27 +114,27 @@ def _symbol(kind: str, label: str, mass: float | None, comment: str) -> str:
 
 
 def read_dump(name: str) -> Iterator[Record]:
-    """Only the first frame states the units, and ASE does not look."""
+    """Yield a dump's frames. Only the first states the units, which ASE ignores, so they are passed on to the rest."""
     units = ""
     with open_text(name) as file:
         for index, lines in enumerate(split_after(file, "ITEM: TIMESTEP")):
             text = "".join(lines)
             if index:
                 yield partial(_dump_frame, text.partition("\nITEM: TIME")[0], units)
-            units = _units(found(r"^ITEM: UNITS\s+(\w+)", text)) or units
+            units = _units(extract(r"^ITEM: UNITS\s+(\w+)", text)) or units
 
 
 def _dump_frame(text: str, units: str) -> Atoms:
     head, _, table = text.partition("ITEM: ATOMS")
     heading, *rows = table.partition("ITEM:")[0].strip().split("\n")
-    if len(rows) != int(count := found(r"NUMBER OF ATOMS\s+(\d+)", head, "0")) or not rows:
+    if len(rows) != int(count := extract(r"NUMBER OF ATOMS\s+(\d+)", head, "0")) or not rows:
         raise InputError(f"it announces {count} atoms, but lists {len(rows)}")
     if not re.search(r"BOX BOUNDS.*( [pfsm]{2}){3}", head):
         raise InputError("its BOX BOUNDS line does not say which axes are periodic; add the flags, such as pp pp pp")
     columns = dict(zip(heading.split(), np.loadtxt(rows, dtype=str, ndmin=2).T.tolist(), strict=True))
     masses = _amu(np.array(columns["mass"], dtype=float), units) if "mass" in columns else None
     symbols = np.array(_dump_symbols(columns, masses))
-    # ASE fails on labels, and on all symbols but the elements'.
+    # ASE fails on columns of text, and on symbols such as D. It is given only the numbers, with every atom as H.
     numeric = {key: words for key, words in columns.items() if not words[0][0].isalpha() or words[0] in ("nan", "inf")}
     numeric["element"] = ["H"] * len(rows)
     table = "\n".join(map(" ".join, [numeric, *zip(*numeric.values(), strict=True)]))
@@ -153,8 +152,8 @@ def _dump_frame(text: str, units: str) -> Atoms:
             atoms.calc = SinglePointCalculator(atoms, forces=forces)
         else:
             atoms.arrays["lammps_forces"] = forces
-    if not units:
-        _doubt_units(atoms, "put the lines `ITEM: UNITS` and `metal` or `real` first, as `dump_modify units yes` does")
+    remedy = "put the lines `ITEM: UNITS` and `metal` or `real` first, as `dump_modify units yes` does"
+    _check_velocities(atoms, units, remedy)
     return atoms
 
 
@@ -174,7 +173,7 @@ def _dump_symbols(columns: dict[str, list[str]], masses: np.ndarray | None) -> l
 
 
 def _check_carbon(atoms: Atoms, types: list[str]) -> None:
-    """Several types may all be carbon, as in two sheets of graphene, but not with ions or bonds to hydrogen."""
+    """Warn that C may be LAMMPS's default. Refuse it if several types come with ions, or with bonds to hydrogen."""
     if set(types) == {"C"}:
         return
     cause = "calls every atom C, as LAMMPS does by default"
@@ -196,7 +195,7 @@ def _amu(mass: Any, units: str) -> Any:
     return convert(mass, "mass", units or "metal", "metal")
 
 
-def _doubt_units(atoms: Atoms, remedy: str) -> None:
-    """The usual units, metal and real, agree on lengths and masses, but differ a thousandfold in velocities."""
-    if atoms.has("momenta"):
-        doubt_velocities(atoms, convert(atoms.get_velocities(), "velocity", "ASE", "metal"), remedy)
+def _check_velocities(atoms: Atoms, units: str, remedy: str) -> None:
+    """Velocities need stated units: metal and real agree on lengths and masses, but differ a thousandfold here."""
+    if atoms.has("momenta") and not units:
+        keep_raw_velocities(atoms, convert(atoms.get_velocities(), "velocity", "ASE", "metal"), remedy)

@@ -22,9 +22,9 @@ from tripet.files.labels.names import SCF_CONVERGED
 from tripet.files.reading.elements import set_symbols, symbols_of_labels
 from tripet.files.reading.formats import Record
 from tripet.files.reading.formats.poscar import read_poscar
-from tripet.files.reading.formats.text import fixed_point_numbers, found, open_text, read_text
-from tripet.files.reading.formats.vasp_runs import Convergence, with_settings
-from tripet.files.reading.needs import Need, doubt
+from tripet.files.reading.formats.text import extract, fixed_point_numbers, open_text, read_text
+from tripet.files.reading.formats.vasp_runs import Convergence, apply_settings
+from tripet.files.reading.needs import Need, defer_error
 
 _HEADING = re.compile(
     r"\s*(?:(?P<banner>vasp\.\d)|(?P<potential>POTCAR:)|(?P<iteration>-+ *(?:Iteration|Ionic step))"
@@ -37,36 +37,36 @@ _HEADING = re.compile(
 
 
 def read_outcar(name: str) -> Iterator[Record]:
-    """The steps that have positions and a computed energy. Several runs may follow each other."""
+    """Yield the ionic steps that have positions and a DFT energy. The file may hold several runs, joined."""
     head: list[str] = []
     step: dict[str, Any] = {}
-    run, cell, is_learned, is_empty = None, None, False, True
+    header, cell, is_learned, is_empty = None, None, False, True
     with open_text(name) as file:
         for line in file:
             match = _HEADING.match(line)
             kind = match and match.lastgroup
-            if kind == "banner" or (kind == "potential" and run):
-                head, step, run, cell = [], {}, None, None
-            if not run and kind in (None, "banner", "potential"):
+            if kind == "banner" or (kind == "potential" and header):
+                head, step, header, cell = [], {}, None, None
+            if not header and kind in (None, "banner", "potential"):
                 head.append(line)
             elif kind == "cell":
                 cell = list(islice(file, 3))
             elif match:
-                run = run or _Run("".join(head), Path(name).parent)
+                header = header or _Header("".join(head), Path(name).parent)
                 if kind in ("learned", "computed", "iteration"):
                     is_learned, step[kind] = kind == "learned", line
                 elif kind == "table":
-                    step |= {"cell": cell, "table": list(islice(file, 1, len(run.atoms) + 1))}
+                    step |= {"cell": cell, "table": list(islice(file, 1, len(header.atoms) + 1))}
                 elif kind == "moments":
-                    rows = dropwhile(lambda row: "---" not in row, islice(file, len(run.atoms) + 3))
+                    rows = dropwhile(lambda row: "---" not in row, islice(file, len(header.atoms) + 3))
                     step[match[kind]] = list(rows)[1:]
                 elif kind == "energies":
                     # Some runs print the positions of only their first and last steps. A killed one may end here.
                     energies = "".join(islice(file, 4))
                     if "table" in step and re.search(r"sigma->0\) *=\s*(\S+\s|\S+\.\d{8})", energies):
                         is_empty = False
-                        yield partial(run.frame, step, energies)
-                    step, cell, is_learned = {}, None if run.changes_cell else cell, False
+                        yield partial(header.frame, step, energies)
+                    step, cell, is_learned = {}, None if header.changes_cell else cell, False
                 elif kind == "magmom" or not is_learned:
                     step[str(kind)] = line[match.end() :]
     if is_empty and is_learned:
@@ -75,33 +75,33 @@ def read_outcar(name: str) -> Iterator[Record]:
         raise InputError("it has no finished ionic step with positions and forces; pass the POSCAR or the XDATCAR")
 
 
-class _Run:
-    """What the header says of all steps."""
+class _Header:
+    """The part of an OUTCAR before its first step: the elements and the settings that all steps of a run share."""
 
     def __init__(self, head: str, folder: Path) -> None:
-        # What comes before the counts quotes the INCAR and the POTCAR, whose values need not be those of the run.
+        # The text above the counts of ions quotes the INCAR and the POTCAR, whose values need not be those of the run.
         settings = head[head.find("ions per type") :]
-        counts = _counts(settings, int(found(r"NIONS *= *(\d+)", head, "0")))
-        # As in "PAW_PBE Fe_pv 02Aug2007" and "H 1/r potential". Each is listed twice.
+        counts = _counts(settings, int(extract(r"NIONS *= *(\d+)", head, "0")))
+        # The potentials are named as in "PAW_PBE Fe_pv 02Aug2007" or "H 1/r potential", and the list appears twice.
         labels = re.findall(r"(?m)^\s*POTCAR: *(?:(?:PAW|US|NC)\S* +)?([A-Za-z]+)", head)[: len(counts)]
         if len(labels) < len(counts):
             raise InputError(f"it has {len(counts)} types of ion, but its lines 'POTCAR:' name only {len(labels)}")
         self.atoms = Atoms(positions=np.zeros((counts.sum(), 3)), pbc=True)
         set_symbols(self.atoms, np.repeat(symbols_of_labels(labels), counts).tolist())
-        _adopt_constraints(self.atoms, folder)
+        _copy_selective_dynamics(self.atoms, folder)
         masses, valences = (re.findall(r"\d+\.\d\d", _listed(key, settings)) for key in ("POMASS", "ZVAL"))
         electrons, unpaired, isif, ibrion, *convergence = (
-            float(found(rf"^\s*{key} *= *([-\d.]+(?:E[-+]\d+)?)", settings, "-1"))
+            float(extract(rf"^\s*{key} *= *([-\d.]+(?:E[-+]\d+)?)", settings, "-1"))
             for key in ("NELECT", "NUPDOWN", "ISIF", "IBRION", "NELM", "EDIFF", "ICHARG")
         )
         self._convergence = Convergence(*convergence)
-        with_settings(self.atoms, counts, masses, valences, electrons, unpaired)
+        apply_settings(self.atoms, counts, masses, valences, electrons, unpaired)
         self.changes_cell = isif >= 3 and ibrion >= 0
-        # With ISIF = 1, only the trace is right.
+        # With ISIF = 1, VASP gets only the trace of the stress right.
         self._has_stress = isif != 1
 
     def frame(self, step: dict[str, Any], energies: str) -> Atoms:
-        """A label that overflowed its columns is left out."""
+        """Make a structure from the lines collected for one step. A label that overflowed its columns is left out."""
         if not step["cell"]:
             raise InputError("it does not give this step's cell; pass vasprun.xml, or run VASP with NWRITE = 2")
         atoms, rows = self.atoms.copy(), [*map(fixed_point_numbers, step["table"])]
@@ -110,9 +110,9 @@ class _Run:
         atoms.cell = [fixed_point_numbers(row)[:3] for row in step["cell"]]
         atoms.positions = [row[:3] for row in rows]
         results: dict[str, Any] = {}
-        # Where a line or a table goes on, it is with the values without the dispersion correction.
+        # Only the first values count. Any further ones on a line are those without the dispersion correction.
         for key, pattern in (("free_energy", "TOTEN"), ("energy", r"sigma->0\)")):
-            if energy := fixed_point_numbers(found(rf"{pattern} *= *(\S+)", energies)):
+            if energy := fixed_point_numbers(extract(rf"{pattern} *= *(\S+)", energies)):
                 results[key] = energy[0]
         if min(map(len, rows)) >= 6:
             results["forces"] = np.array([row[3:6] for row in rows])
@@ -125,7 +125,7 @@ class _Run:
             if moments.shape[1] == len(atoms):
                 results["magmoms"] = moments[0] if len(moments) == 1 else moments.T
         atoms.calc = SinglePointCalculator(atoms, **results)
-        iterations = int(found(r"\( *(\d+)\)", step.get("iteration", ""), "0"))
+        iterations = int(extract(r"\( *(\d+)\)", step.get("iteration", ""), "0"))
         changes = [float(word) for word in re.findall(r"\d*\.\d+E[-+]\d+", step.get("change", ""))]
         if "unconverged" in step or self._convergence.is_missed(iterations, changes):
             atoms.info[SCF_CONVERGED] = False
@@ -133,23 +133,23 @@ class _Run:
 
 
 def _listed(key: str, settings: str) -> str:
-    """A long list goes on in the next lines, with or without its key."""
+    """The text of the list after `key =`. A long list continues on the next lines, with or without its key."""
     return "\n".join(re.findall(rf"(?m)^\s*{key} *=([\d. \t\n]+)$", settings))
 
 
 def _counts(settings: str, total: int) -> np.ndarray:
     listed, dimensions = _listed("ions per type", settings), re.split("SYSTEM|Startparameter", settings)[0]
-    # Some releases have room for ten types. They then print the block again, with the other counts as its values.
+    # Some releases of VASP list only ten types, and print the other counts as the values of a repeated block.
     if "Dimension of arrays" in dimensions:
         listed = "\n".join(re.findall(r"= *([\d ]+)", dimensions))
-    # Each takes four columns, so that a count of 1000 or more touches the one before it.
+    # Each count takes four columns, so that one of 1000 or more touches the one before it.
     counts = np.array(re.findall(r"\d{1,4}?(?=(?:\d{4})*\b)", listed), dtype=int)
     if not len(counts) or total not in (0, counts.sum()):
         raise InputError("its line 'ions per type' is missing, or does not count all ions; pass vasprun.xml")
     return counts
 
 
-def _adopt_constraints(atoms: Atoms, folder: Path) -> None:
+def _copy_selective_dynamics(atoms: Atoms, folder: Path) -> None:
     """An OUTCAR does not state selective dynamics, but the run's CONTCAR or POSCAR does."""
     for path in (folder / "CONTCAR", folder / "POSCAR"):
         if path.is_file() and re.search(r"(?im)^[\d \t]+\n\s*s", read_text(str(path))):
@@ -157,7 +157,7 @@ def _adopt_constraints(atoms: Atoms, folder: Path) -> None:
                 (start,) = read_poscar(str(path))
             except (InputError, ValueError, IndexError):
                 reason = f"the {path.name} beside it has selective dynamics, but cannot be read; mend or remove that"
-                doubt(atoms, Need.MOVING_ATOMS, reason)
+                defer_error(atoms, Need.MOVING_ATOMS, reason)
                 return
             if np.array_equal(start.numbers, atoms.numbers):
                 atoms.constraints = start.constraints

@@ -1,4 +1,4 @@
-"""PDB. ASE reads the atoms, because gemmi would reorder them by residue, and gemmi the cell and its symmetry."""
+"""PDB files. gemmi reads the cell and its symmetry. ASE reads the atoms, since gemmi would reorder them by residue."""
 
 import io
 import re
@@ -27,7 +27,7 @@ def read_models(name: str) -> Iterator[Record]:
 
 
 def split_models(lines: Iterable[str]) -> Iterator[Record]:
-    """A cell holds until the next one, where ASE would give it to the first model alone."""
+    """Yield each model with the latest cell above it. ASE would give the cell to the first model alone."""
     header: dict[str, str] = {}
     for record in split_after(lines, "END", "MODEL"):
         for line in record:
@@ -35,19 +35,19 @@ def split_models(lines: Iterable[str]) -> Iterator[Record]:
                 header = {key: text for key, text in header.items() if not key.startswith("SCALE")}
             if line.startswith(("CRYST1", "SCALE", "MTRIX", "TITLE")):
                 header[line[:10] if line.startswith("MTRIX") else line[:6]] = line.rstrip() + "\n"
-        # Also the records that ASE would skip, so that they are refused.
+        # This also matches indented and lower-case records, which ASE would skip, so that `_symbol` refuses them.
         if rows := [line for line in record if _RECORD.match(line) and not line.startswith("CRYST1")]:
             yield partial(_model, rows, dict(header))
 
 
 def _model(rows: list[str], header: dict[str, str]) -> Atoms:
     symbols = list(map(_symbol, rows))
-    # ASE needs an element that it knows, and `set_symbols` then puts the right one.
+    # ASE needs an element that it knows, so it reads every atom as H, and the real ones are set afterwards.
     atoms = read_proteindatabank(io.StringIO("".join(f"{row.rstrip():76.76} H\n" for row in rows)))
     set_symbols(atoms, symbols)
-    # Many programs write 0 where they mean nothing.
-    shares = atoms.arrays.get("occupancy", np.ones(0))
-    if ((shares > 0) & (shares < 1)).any() or len({row[16] for row in rows} - {" "}) > 1:
+    # Many programs write an occupancy of 0 when they have none to give.
+    occupancies = atoms.arrays.get("occupancy", np.ones(0))
+    if ((occupancies > 0) & (occupancies < 1)).any() or len({row[16] for row in rows} - {" "}) > 1:
         raise InputError("it has partial occupancy or alternative locations; keep one location, at occupancy 1")
     crystal = gemmi.read_pdb_string("".join(header.values()))
     if not all(operation.given for operation in crystal.ncs):

@@ -12,7 +12,7 @@ from ase.io.vasp import read_vasp
 from tripet.errors import InputError
 from tripet.files.reading.elements import NUMBERS, set_symbols, symbols_of_labels
 from tripet.files.reading.formats.text import read_text, with_plain_exponents
-from tripet.files.reading.momenta import VELOCITY_UNITS, doubt_velocities
+from tripet.files.reading.momenta import VELOCITY_UNITS, keep_raw_velocities
 
 _THREE_NUMBERS = re.compile(r"\s*([-+]?[\d.]+(E[-+]?\d+)?(\s+|$)){3}", re.IGNORECASE)
 
@@ -25,7 +25,7 @@ def read_poscar(name: str) -> Iterator[Atoms]:
     # ASE does not know comments, commas between numbers, or Fortran's exponent D.
     lines = re.sub("[!#].*|,", " ", with_plain_exponents("\n".join(lines[1:5] + lines[after:]))).split("\n")
     is_selective = lines[4].strip().upper().startswith("S")
-    start = 5 + is_selective
+    start = 6 if is_selective else 5
     head, rows, rest = lines[4:start], lines[start : start + len(symbols)], lines[start + len(symbols) :]
     if _THREE_NUMBERS.match(head[-1]):
         raise InputError("it lacks the line Direct or Cartesian above its positions")
@@ -40,19 +40,19 @@ def read_poscar(name: str) -> Iterator[Atoms]:
     set_symbols(atoms, symbols)
     if rest and not atoms.has("momenta"):
         raise InputError("it goes on after its positions, and not with velocities; keep one structure in a POSCAR")
-    # VASP takes all but a blank line, Cartesian and Kartesian for Direct, which is per time step.
-    if rest and rest[8 * rest[0].upper().startswith("L")].strip()[:1].upper() not in "CK":
-        doubt_velocities(atoms, atoms.get_velocities() / VELOCITY_UNITS["A/fs"], "give them as Cartesian, in Å/fs")
-    # For a volume, ASE inverts a left-handed cell.
+    # Velocities are Cartesian only after a blank line, or one that starts with C or K. Direct ones are per time step.
+    if rest and rest[8 if rest[0].upper().startswith("L") else 0].strip()[:1].upper() not in "CK":
+        keep_raw_velocities(atoms, atoms.get_velocities() / VELOCITY_UNITS["A/fs"], "give them as Cartesian, in Å/fs")
+    # A negative scale is a volume, and with one ASE inverts a left-handed cell. This undoes that.
     if float(lines[0].split()[0]) < 0 and np.linalg.det(np.loadtxt(lines[1:4], usecols=(0, 1, 2))) < 0:
         atoms.cell, atoms.positions = -atoms.cell.array, -atoms.positions
     yield atoms
 
 
 def read_species(lines: list[str], title: int) -> tuple[list[str], int]:
-    """Each atom's symbol, and the index of the line after the counts, for the header that starts at `title`."""
+    """Read the header that starts at line `title`. Return each atom's symbol, and the index of the line after it."""
     index, labels = title + 5, list[str]()
-    # VASP wraps both lists after 20 types.
+    # VASP wraps the list of symbols, and that of counts, after 20 types.
     while index < len(lines) - 1 and not lines[index].strip()[:1].isdecimal():
         labels += re.split("[!#]", lines[index])[0].split()
         index += 1
@@ -61,7 +61,7 @@ def read_species(lines: list[str], title: int) -> tuple[list[str], int]:
         if not (more := _counts(lines[index])):
             break
         counts += more
-    # VASP 4 has no line of symbols. A title that is just that line will do; ASE would take any formula in it.
+    # VASP 4 has no line of symbols, so a title of symbols alone is used. ASE would take any formula in the title.
     if not labels and len(words := lines[title].split()) == len(counts) and NUMBERS.keys() >= set(words):
         labels = words
     if not (labels := labels or _site_labels(lines[index:], counts)):
@@ -79,10 +79,10 @@ def _counts(line: str) -> list[int]:
 
 def _site_labels(lines: list[str], counts: list[int]) -> list[str]:
     """Each type's symbol, if one follows every position, as in `0 0 0 Na`, `0 0 0 T T F Fe2+` or `0 0 0 ! O1`."""
-    is_selective = "".join(lines[:1]).strip().upper().startswith("S")
-    rows = [re.sub("[!#]", " ", line).split()[3 + 3 * is_selective :] for line in lines[1 + is_selective :]]
+    first_row, first_word = (2, 6) if "".join(lines[:1]).strip().upper().startswith("S") else (1, 3)
+    rows = [re.sub("[!#]", " ", line).split()[first_word:] for line in lines[first_row:]]
     names = [re.split("[^A-Za-z]", "".join(words[:1]))[0] for words in rows[: sum(counts)]]
-    # Flags may be there without the line Selective dynamics, and T and F are symbols too.
+    # Flags may be present without the line Selective dynamics, and must not be read as tritium and fluorine.
     has_flags = any(len(words) >= 3 and set(words[:3]) <= {"T", "F"} for words in rows)
     if len(names) < sum(counts) or has_flags or not all(name.capitalize() in NUMBERS for name in names):
         return []
@@ -93,7 +93,7 @@ def _site_labels(lines: list[str], counts: list[int]) -> list[str]:
 
 
 def _with_plain_flags(row: str) -> str:
-    """Fortran reads f and .FALSE. as F, and ASE as T."""
+    """Rewrite the flags as T or F. VASP reads f and .FALSE. as F, but ASE would read them as T."""
     words = row.split()
     flags = [word.lstrip(".")[:1].upper() for word in words[3:6]]
     if len(flags) < 3 or not set(flags) <= {"T", "F"}:
@@ -102,7 +102,7 @@ def _with_plain_flags(row: str) -> str:
 
 
 def _check_row_labels(rows: list[str], symbols: list[str]) -> None:
-    """VASP ignores a symbol after a position, but where that disagrees the user may have meant either."""
+    """Refuse a symbol after a position that contradicts the header. VASP ignores it, but the user may have meant it."""
     for row, symbol in zip(rows, symbols, strict=True):
         label = row.split()[-1]
         if len(row.split()) in (4, 7) and label in NUMBERS and NUMBERS[label] != NUMBERS[symbol]:

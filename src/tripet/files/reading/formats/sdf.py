@@ -10,7 +10,7 @@ from tripet.errors import InputError
 from tripet.files.reading.elements import set_symbols
 from tripet.files.reading.formats import Record
 from tripet.files.reading.formats.text import open_text, split_after
-from tripet.files.reading.needs import Need, doubt
+from tripet.files.reading.needs import Need, defer_error
 
 
 def read_molecules(name: str) -> Iterator[Record]:
@@ -32,7 +32,7 @@ def _molecule(text: str) -> Atoms:
         raise InputError("it is a 2D drawing; generate 3D coordinates, for example with `obabel --gen3d`")
     bonded = [atom for atom in members if atom.GetDegree() and atom.GetSymbol() in "CNO"]
     carbons = [atom for atom in bonded if atom.GetSymbol() == "C"] or bonded
-    # Some programs write every bond as single, so a lacking hydrogen alone proves nothing.
+    # Some programs write every bond as single, so a short valence counts only if no carbon has a hydrogen at all.
     if any(atom.GetTotalNumHs() for atom in carbons) and not any(
         other.GetAtomicNum() == 1 for atom in carbons for other in atom.GetNeighbors()
     ):
@@ -49,5 +49,6 @@ def _molecule(text: str) -> Atoms:
     if radicals == 1:
         atoms.info["unpaired_electrons"] = 1
     elif radicals and "spin_multiplicity" not in atoms.info:
-        doubt(atoms, Need.CHARGE_AND_SPIN, "its radicals could couple in several ways; add a field spin_multiplicity")
+        reason = "its radicals could couple in several ways; add a field spin_multiplicity"
+        defer_error(atoms, Need.CHARGE_AND_SPIN, reason)
     return atoms

@@ -13,17 +13,17 @@ from tripet.files.reading.overlaps import overlapping_pairs, refuse_overlaps
 _SAME_SITE = 0.4
 """In Å. gemmi takes images of a site that are closer than this for one atom."""
 _METRIC_TOLERANCE = 2e-3
-"""As a share of the longest cell vector's square."""
+"""How far a cell's metric tensor may be from symmetric, as a fraction of the longest cell vector's square."""
 
 
 def settings_named(name: str, cell: gemmi.UnitCell) -> list[gemmi.SpaceGroup]:
-    """Those that a Hermann-Mauguin symbol can mean. It often leaves open which of two origins is meant."""
+    """The settings that a Hermann-Mauguin symbol could mean. A symbol often leaves the choice of origin open."""
     # The ICSD marks the origins with S and Z.
     name = re.sub(r"\s+([SZ])$", lambda mark: f":{'SZ'.index(mark[1]) + 1}", re.sub(r"[()_]", "", name.strip()))
-    # gemmi would take the symbol up to a character that it does not know.
+    # gemmi would silently cut the symbol at the first character that it does not know.
     if not re.fullmatch(r"[A-Za-z\d\s/:-]+", name):
         return []
-    # gemmi knows the short symbols, in which only a main axis keeps its rotation.
+    # gemmi knows only short symbols, so a full one such as P 63/m 2/m 2/c is also tried without its rotations.
     for spelling in (name, re.sub(r"(?<=\S)(?<!^.) \d+/", " ", name), re.sub(r"\d+/", "", name)):
         if group := gemmi.find_spacegroup_by_name(spelling, cell.alpha, cell.gamma):
             if group.ext in ("1", "2") and ":" not in name:
@@ -43,12 +43,12 @@ def triplets(operations: gemmi.GroupOps) -> list[str]:
 
 @lru_cache(maxsize=256)
 def distinct(operations: tuple[str, ...]) -> list[str]:
-    """Some files list an operation twice, perhaps with another lattice translation."""
+    """Remove repeats. Some files list an operation twice, perhaps with another lattice translation."""
     return list(dict.fromkeys(gemmi.Op(operation).wrap().triplet() for operation in operations))
 
 
 def expand(sites: Atoms, operations: list[str]) -> Atoms:
-    """Each site is followed by its images. The result has the symmetry exactly, however the file rounds its numbers."""
+    """Apply the operations, listing each site's images after it. The symmetry is exact, however the file rounds."""
     if len(operations) <= 1:
         return sites
     refuse_overlaps(sites)
@@ -83,8 +83,8 @@ def _matrices(operations: tuple[str, ...]) -> tuple[np.ndarray, np.ndarray]:
 def _on_special_positions(
     fractions: np.ndarray, cell: np.ndarray, rotations: np.ndarray, shifts: np.ndarray
 ) -> np.ndarray:
-    """Moves each site to the mean of the images that are the same atom, so that 0.333 becomes 1/3."""
-    # Once is enough, unless the move brings more images within reach.
+    """Move each site to the mean of those of its images that are the same atom, so that 0.333 becomes 1/3."""
+    # One pass is enough, unless the move brings further images close enough to be the same atom.
     for _ in range(10):
         steps = (fractions @ rotations.reshape(-1, 3).T).reshape(len(fractions), -1, 3) + shifts - fractions[:, None]
         steps -= np.rint(steps)
@@ -97,7 +97,7 @@ def _on_special_positions(
 
 
 def _symmetric_cell(cell: np.ndarray, rotations: np.ndarray) -> np.ndarray:
-    """Lengths and angles that the group makes equal become so, if they differ by no more than rounding."""
+    """Make the cell's lengths and angles obey the group exactly, if they are off by no more than rounding."""
     metric = cell @ cell.T
     mean = (rotations.transpose(0, 2, 1) @ metric @ rotations).mean(axis=0)
     if not 1e-12 < abs(mean - metric).max() / metric.max() < _METRIC_TOLERANCE:

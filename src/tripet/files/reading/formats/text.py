@@ -20,7 +20,7 @@ def read_text(name: str) -> str:
 
 
 def split_after(lines: Iterable[str], *last: str) -> Iterator[list[str]]:
-    """Runs of lines that each end with one that starts with any of `last`, and then the rest."""
+    """Group the lines, ending a group after each line that starts with any of `last`. The final group may be empty."""
     record = []
     for line in lines:
         record.append(line)
@@ -31,15 +31,15 @@ def split_after(lines: Iterable[str], *last: str) -> Iterator[list[str]]:
 
 
 def fixed_point_numbers(line: str) -> list[float]:
-    """Up to the first word that is none, such as the asterisks of an overflow. Fortran lets wide numbers touch."""
+    """Read a line's numbers up to the first other word, such as the asterisks of an overflow in Fortran's output."""
     numbers: list[float] = []
     for word in line.split():
         try:
             numbers.append(float(word))
         except ValueError:
-            # Those that touch have as many decimals as each other.
+            # Wide numbers may touch, as in 1.50-2.25. They are split by assuming that all have the same decimals.
             number = rf"-?\d*\.\d{{{len(word.partition('*')[0].rpartition('.')[2])}}}"
-            touching = found(rf"\A((?:{number})+)", word)
+            touching = extract(rf"\A((?:{number})+)", word)
             numbers += map(float, re.findall(number, touching))
             if touching != word:
                 break
@@ -47,11 +47,11 @@ def fixed_point_numbers(line: str) -> list[float]:
 
 
 def with_plain_exponents(text: str) -> str:
-    """Fortran also writes an exponent with D."""
+    """Rewrite Fortran's exponents, as in 1.5D-3, with E."""
     return re.sub(r"(?<=[\d.])[dD](?=[-+]?\d+(?![\w.]))", "E", text)
 
 
-def found(pattern: str, text: str, default: str = "") -> str:
-    """The first group of the first match, in any case and on any line."""
+def extract(pattern: str, text: str, default: str = "") -> str:
+    """The first group of the first match, ignoring case. In the pattern, ^ and $ match at every line."""
     match = re.search(pattern, text, re.IGNORECASE | re.MULTILINE)
     return match[1] if match else default

@@ -16,9 +16,9 @@ from tripet.files.labels.names import SCF_CONVERGED
 from tripet.files.reading.elements import set_symbols
 from tripet.files.reading.formats import Record
 from tripet.files.reading.formats.poscar import read_species
-from tripet.files.reading.formats.text import fixed_point_numbers, found, read_text
+from tripet.files.reading.formats.text import extract, fixed_point_numbers, read_text
 from tripet.files.reading.momenta import set_masses
-from tripet.files.reading.needs import Need, doubt
+from tripet.files.reading.needs import Need, defer_error
 
 _ROW = re.compile(r"\s*[-+]?\.?\d")
 
@@ -45,36 +45,36 @@ def read_vasprun(name: str) -> Iterator[Atoms]:
     counts, _, masses, valences, *_ = zip(*([cell.text for cell in row] for row in table.iter("rc")), strict=True)
     # ASE keeps the last NELM among the parameters, which is that of the response functions.
     convergence = Convergence(
-        *(float(found(rf'name="{key}" *> *([-+.\dE]+)', text, "-1")) for key in ("NELM", "EDIFF", "ICHARG"))
+        *(float(extract(rf'name="{key}" *> *([-+.\dE]+)', text, "-1")) for key in ("NELM", "EDIFF", "ICHARG"))
     )
     steps = text.split("<calculation>")[1:] or [""]
     for atoms, step in zip(read_vasp_xml(io.StringIO(text), slice(None)), steps, strict=False):
         # Each electronic iteration lists its energy. One that overflowed is not a number.
-        iterations = [found(r'"e_fr_energy"> *([-.\d]+)', part, "nan") for part in step.split("<scstep>")[1:]]
+        iterations = [extract(r'"e_fr_energy"> *([-.\d]+)', part, "nan") for part in step.split("<scstep>")[1:]]
         if convergence.is_missed(len(iterations), np.diff(np.array(iterations[-2:], dtype=float)).tolist()):
             atoms.info[SCF_CONVERGED] = False
         settings = getattr(atoms.calc, "parameters", {})
         electrons, unpaired = settings.get("nelect", -1), settings.get("nupdown", -1)
-        yield with_settings(atoms, np.array(counts, dtype=int), masses, valences, electrons, unpaired)
+        apply_settings(atoms, np.array(counts, dtype=int), masses, valences, electrons, unpaired)
+        yield atoms
 
 
-def with_settings(
+def apply_settings(
     atoms: Atoms, counts: np.ndarray, masses: Sequence, valences: Sequence, electrons: float, unpaired: float
-) -> Atoms:
-    """VASP's negative values mean that there is none."""
+) -> None:
+    """Set the masses, charge and spin from POMASS, ZVAL, NELECT and NUPDOWN. A negative value means "not set"."""
     if len(masses) == len(counts):
         set_masses(atoms, np.repeat(np.array(masses, dtype=float), counts))
     if electrons >= 0 and len(valences) != len(counts):
-        doubt(atoms, Need.CHARGE_AND_SPIN, "it does not give each type's valence, ZVAL; pass vasprun.xml")
+        defer_error(atoms, Need.CHARGE_AND_SPIN, "it does not give each type's valence, ZVAL; pass vasprun.xml")
     elif electrons >= 0 and (charge := round(counts @ np.array(valences, dtype=float) - electrons, 3)):
         atoms.info["charge"] = charge
     if unpaired >= 0:
         atoms.info["nupdown"] = unpaired
-    return atoms
 
 
 def read_xdatcar(name: str) -> Iterator[Record]:
-    """A frame follows a heading or a blank line, and also the whole header if the cell changes. ASE knows one form."""
+    """A frame follows a heading, a blank line or, if the cell changes, a whole header. ASE reads only some of these."""
     lines = read_text(name).rstrip().split("\n")
     index, symbols, cell = 0, list[str](), np.zeros((3, 3))
     while index < len(lines):

@@ -22,7 +22,7 @@ from tripet.files.reading.elements import NUMBERS, set_symbols, symbols_of_label
 from tripet.files.reading.formats.xyz_title import apply_title, title_fields
 
 CONSTRAINTS_KEY = "ase_constraints"
-"""Holds, as JSON, the constraints that a `move_mask` column cannot express."""
+"""The field that holds, as JSON, the constraints that a `move_mask` column cannot express."""
 
 _PLAIN_COLUMNS = "species:S:1:pos:R:3"
 _SPELLINGS = dict.fromkeys(("species", "symbol", "symbols", "element", "elements"), "symbols")
@@ -103,7 +103,7 @@ def _read_columns(rows: list[str], declared: str | None) -> dict[str, np.ndarray
 
 @lru_cache(maxsize=64)
 def _layout(declared: str) -> tuple[np.dtype, int, list[str]]:
-    """A row's type with ASE's names, its number of words, and the columns that hold flags."""
+    """Parse `Properties=` into a row's dtype, its number of words, and the names of its boolean columns."""
     properties, _, flat, _ = parse_properties(declared)
     fields, flags, width = [], [], 0
     taken = {name for name, _ in properties.values()}
@@ -112,7 +112,8 @@ def _layout(declared: str) -> tuple[np.dtype, int, list[str]]:
         name = name if usual in taken else usual
         if kind.kind == "b":
             flags.append(name)
-        fields.append((name, object if kind.kind == "b" or name == "symbols" else kind, (count,) * (count > 1)))
+        is_text = kind.kind == "b" or name == "symbols"
+        fields.append((name, object if is_text else kind, (count,) if count > 1 else ()))
         width += count
         taken.add(name)
     if "positions" not in taken or not taken & {"symbols", "numbers"}:

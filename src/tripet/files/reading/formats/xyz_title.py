@@ -11,7 +11,7 @@ from ase.io.extxyz import key_val_str_to_dict, per_config_properties
 from tripet.errors import InputError
 from tripet.files.labels.names import PREFIX
 from tripet.files.reading.charge import is_charge_or_spin, stated_in_text
-from tripet.files.reading.needs import Need, doubt
+from tripet.files.reading.needs import Need, defer_error
 
 _SPELLINGS = {key.lower(): key for key in ("Lattice", "Properties", "pbc")}
 _CELL_NAMES = {"cell", "box", "unitcell", "unit_cell", "cellpar", "abc", "lattice_vectors", "cell_vectors", "box_size"}
@@ -27,18 +27,18 @@ _TENSOR_KEY = re.compile(rf"{_QUOTED_VALUE}|(?<![^\s\"])(stress|virial)(?![^\s=\
 _ENERGY_UNIT = r"m?ev|hartrees?|ha|eh|ry|a\.?u\.?|k(?:cal|j)/mol"
 _ENERGY_WITH_UNIT = re.compile(rf"(?i){_QUOTED_VALUE}|\b(\w*energy)\s*=\s*({_NUMBER})\s+({_ENERGY_UNIT})(?!\S| *=)")
 _NESTED_LIST = re.compile(r"=\s*\[\s*\[([-+.\deE\s,\[\]]*)\]\s*\]")
-# A whole quoted value or an escape, and else a lone quote or bracket, which would swallow the rest of the line.
+# Group 1 is a quoted value or an escape. Group 2 is a lone quote or bracket, which would swallow the rest of the line.
 _QUOTES = re.compile(r"""(\\.|(?<![^\s=])"(?:\\.|[^"\\])*"|=\s*(?:'[^']*'(?!\w)|\{[^}]*\}|\[[^\]]*\]))|(["'{\[])""")
 _CELL_IN_TEXT = re.compile(rf"(?i)(?:lattice|cell|box|abc|pbc)[a-z_\s]{{0,12}}\W+(?:{_NUMBER}[\s,x×\[\]]+){{2}}-?\d")
 _IPI_CELL = re.compile(rf"CELL[(\[{{](abcABC|H|GENH)[)\]}}]:((?:\s+{_NUMBER})+)")
 
 
 def title_fields(title: str) -> dict[str, Any]:
-    """Free text stays text: ASE would read the word "charge" in a title as charge=True."""
+    """Parse a title's fields. Free text becomes `comment`, since ASE would read the word "charge" as charge=True."""
     if usual := _AS_ASE_WRITES.fullmatch(title):
-        # ASE's parser takes a character at a time, which for these two is most of the time that a frame takes.
+        # ASE's parser goes by characters, and would spend most of a frame's time on Lattice and Properties.
         fields = {"Lattice": np.array(usual[1].split(), dtype=float), "Properties": usual[2]}
-        # A Lattice implies this, and it is slow to parse too.
+        # A Lattice implies pbc="T T T", so that need not be parsed either.
         rest = f" {usual[3] or ''}".removesuffix(' pbc="T T T"')
         return fields | _key_values(rest) if rest.strip() else fields
     if "=" not in title:
@@ -48,7 +48,7 @@ def title_fields(title: str) -> dict[str, Any]:
 
 
 def _key_values(text: str) -> dict[str, Any]:
-    # In any other case ASE would not see these keys, and a crystal would pass for a molecule.
+    # ASE knows Lattice, Properties and pbc in only one capitalisation. With another, a crystal would become a molecule.
     text = _SPECIAL_KEY.sub(lambda key: " " + _SPELLINGS[key[1].lower()] if key[1] else key[0], text)
     text = _NESTED_LIST.sub(lambda rows: '="' + re.sub(r"[][]", " ", rows[1]) + '"', text)
     text = _QUOTES.sub(lambda part: part[1] or "\\" + part[2], text)
@@ -64,8 +64,8 @@ def _key_values(text: str) -> dict[str, Any]:
 
 
 def _with_any_tensors(text: str) -> dict[str, Any]:
-    """ASE refuses a stress or a virial that is not nine numbers, so here they pass it under other names."""
-    fields = key_val_str_to_dict(_TENSOR_KEY.sub(lambda key: key[0] + "\0" * bool(key[1]), text))
+    """Parse a title whose stress or virial is not nine numbers. ASE refuses that, so the keys are disguised for it."""
+    fields = key_val_str_to_dict(_TENSOR_KEY.sub(lambda key: key[0] + "\0" if key[1] else key[0], text))
     for name in ("stress", "virial"):
         if (value := fields.pop(name + "\0", True)) is not True:
             size = value.size if isinstance(value, np.ndarray) else 0
@@ -74,7 +74,7 @@ def _with_any_tensors(text: str) -> dict[str, Any]:
 
 
 def _is_bare_quantity(key: str, text: str) -> bool:
-    """A word such as "energy" in a sentence, which is no flag."""
+    """Whether the key is only a word in a sentence, such as "energy", which ASE has taken for a flag."""
     return (key in per_config_properties or is_charge_or_spin(key)) and not re.search(rf"\b{key}\s*=", text)
 
 
@@ -92,7 +92,7 @@ def apply_title(atoms: Atoms, title: str) -> None:
         atoms.pbc = _periodic_axes(flags)
     for key, value in [*info.items()]:
         if key.lower() in _UNIT_NAMES and re.match(r"(?i)bohr|a\.?u\b|atomic|nm|nanom|frac|crystal", str(value)):
-            doubt(atoms, Need.GEOMETRY, f"it states {key}={value}; give lengths in Å")
+            defer_error(atoms, Need.GEOMETRY, f"it states {key}={value}; give lengths in Å")
     if info.get("comment") == title:
         _check_free_text(atoms, title)
 
@@ -107,7 +107,7 @@ def _periodic_axes(flags: Any) -> np.ndarray:
 
 
 def _find_cell(atoms: Atoms, title: str) -> None:
-    """A cell that is not called Lattice."""
+    """Set the cell from a title that has no Lattice: from i-PI's form, or from a field such as `cell` or `box`."""
     if apply_ipi_title(atoms, title):
         return
     for key, value in atoms.info.items():
@@ -116,25 +116,25 @@ def _find_cell(atoms: Atoms, title: str) -> None:
             del atoms.info[key]
             return
     if _CELL_IN_TEXT.search(title) or re.search(r"(?i)(?<![a-z])(?:lattice|cell|box|a)\s*[=:]\s*\W?\d+\.\d", title):
-        doubt(atoms, Need.GEOMETRY, f"its title seems to state a cell; {_AS_LATTICE}")
+        defer_error(atoms, Need.GEOMETRY, f"its title seems to state a cell; {_AS_LATTICE}")
 
 
 def _check_free_text(atoms: Atoms, title: str) -> None:
     if re.search(r"(?i)(?<![/\w])bohrs?\b", title) and not re.search("(?i)ang|å", title):
-        doubt(atoms, Need.GEOMETRY, "its title says that it is in bohr; give lengths in Å, and take that word out")
+        defer_error(atoms, Need.GEOMETRY, "its title says that it is in bohr; give lengths in Å, and remove that word")
     if not all(re.fullmatch(_NUMBER, word) for word in title.split()):
         return
     numbers = np.array(title.split(), dtype=float)
-    # PLUMED and many scripts write the bare box, in one unit or another.
+    # PLUMED and many scripts write only the box's numbers as the title, without a unit.
     if not atoms.pbc.any() and (len(numbers) == 9 or (len(numbers) in (3, 6) and (numbers > 0).all())):
-        doubt(atoms, Need.GEOMETRY, f"the numbers in its title could be a cell; {_AS_LATTICE}")
+        defer_error(atoms, Need.GEOMETRY, f"the numbers in its title could be a cell; {_AS_LATTICE}")
     if re.fullmatch(r"[-+]?\d\s+[1-9]", title) and numbers.tolist() != [0, 1]:
         remedy = f"if so, write charge={numbers[0]:g} spin_multiplicity={numbers[1]:g}"
-        doubt(atoms, Need.CHARGE_AND_SPIN, f"its title could be a charge and a multiplicity; {remedy}")
+        defer_error(atoms, Need.CHARGE_AND_SPIN, f"its title could be a charge and a multiplicity; {remedy}")
 
 
 def apply_ipi_title(atoms: Atoms, title: str, default_unit: str = "") -> bool:
-    """Says whether it is one of i-PI's, such as "# CELL(abcABC): ... positions{bohr} cell{bohr}"."""
+    """Apply a title of i-PI's, such as "# CELL(abcABC): ... positions{bohr} cell{bohr}". Return whether it is one."""
     cell, stated = _IPI_CELL.search(title), dict(re.findall(r"([a-z_]+)\{(\w*)\}", title))
     if not cell and not stated.keys() & {"cell", "positions"}:
         return False
@@ -146,12 +146,12 @@ def apply_ipi_title(atoms: Atoms, title: str, default_unit: str = "") -> bool:
     cell_unit = stated.pop("cell", default_unit if cell else "angstrom")
     quantity, unit = next(iter(stated.items()), ("positions", default_unit))
     if quantity not in ("positions", "x_centroid"):
-        doubt(atoms, Need.GEOMETRY, f"it holds i-PI's {quantity}, not positions")
+        defer_error(atoms, Need.GEOMETRY, f"it holds i-PI's {quantity}, not positions")
     elif unit in _LENGTHS and cell_unit in _LENGTHS:
         atoms.positions *= _LENGTHS[unit]
         atoms.cell.array *= _LENGTHS[cell_unit]
         atoms.info.pop("comment", None)
     else:
         remedy = "add positions{angstrom} cell{angstrom} to the title, or the same with atomic_unit"
-        doubt(atoms, Need.GEOMETRY, f"i-PI's title does not give its units of length; {remedy}")
+        defer_error(atoms, Need.GEOMETRY, f"i-PI's title does not give its units of length; {remedy}")
     return True
