@@ -25,7 +25,7 @@ _QUOTED_VALUE = r'(?<==)"(?:\\.|[^"\\])*"'
 _SPECIAL_KEY = re.compile(rf'{_QUOTED_VALUE}|(?<![\w"-])(lattice|properties|pbc)(?=\s*=)', re.IGNORECASE)
 _TENSOR_KEY = re.compile(rf"{_QUOTED_VALUE}|(?<![^\s\"])(stress|virial)(?![^\s=\"])")
 _ENERGY_UNIT = r"m?ev|hartrees?|ha|eh|ry|a\.?u\.?|k(?:cal|j)/mol"
-_ENERGY_WITH_UNIT = re.compile(rf"(?i){_QUOTED_VALUE}|\b(\w*energy)\s*=\s*({_NUMBER})\s+({_ENERGY_UNIT})(?!\S| *=)")
+_ENERGY_WITH_UNIT = re.compile(rf"(?i){_QUOTED_VALUE}|\b(\w*energy)\s*=\s*{_NUMBER}\s+({_ENERGY_UNIT})(?!\S| *=)")
 _NESTED_LIST = re.compile(r"=\s*\[\s*\[([-+.\deE\s,\[\]]*)\]\s*\]")
 # Group 1 is a quoted value or an escape. Group 2 is a lone quote or bracket, which would swallow the rest of the line.
 _QUOTES = re.compile(r"""(\\.|(?<![^\s=])"(?:\\.|[^"\\])*"|=\s*(?:'[^']*'(?!\w)|\{[^}]*\}|\[[^\]]*\]))|(["'{\[])""")
@@ -52,12 +52,13 @@ def _key_values(text: str) -> dict[str, Any]:
     text = _SPECIAL_KEY.sub(lambda key: " " + _SPELLINGS[key[1].lower()] if key[1] else key[0], text)
     text = _NESTED_LIST.sub(lambda rows: '="' + re.sub(r"[][]", " ", rows[1]) + '"', text)
     text = _QUOTES.sub(lambda part: part[1] or "\\" + part[2], text)
-    # ASE would take the unit in "energy=-1.5 Ha" for a flag.
-    text = _ENERGY_WITH_UNIT.sub(lambda pair: pair.expand(r"\1=\2 \1_unit=\3") if pair[1] else pair[0], text)
     try:
         fields = key_val_str_to_dict(text)
     except ValueError:
         fields = _with_any_tensors(text)
+    if any(value is True for value in fields.values()):
+        # ASE takes the unit in "energy=-1.5 Ha" for a flag.
+        fields |= {f"{name}_unit": unit for name, unit in _ENERGY_WITH_UNIT.findall(text) if name}
     if "Lattice" in fields:
         fields["Lattice"] = fields["Lattice"].T.ravel()
     return {key: value for key, value in fields.items() if value is not True or not _is_bare_quantity(key, text)}
