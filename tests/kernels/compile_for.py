@@ -1,4 +1,7 @@
-"""Compile the kernels for a card that need not be here, and print each one's shared memory: compile_for.py 90"""
+"""Compile the kernels for a card that need not be here, and print each one's shared memory: compile_for.py 90
+
+With --brief, it compiles the default precision's products and widest attention, and one variant of every other kernel.
+"""
 
 import gc
 import json
@@ -63,22 +66,40 @@ def attention_passes(head_width, precision, edges):
     attention.attend(arrays, attention.Gradients(rows, rows, floats, floats, rows), layout)
 
 
+def largest_tiles(precision):
+    attention_passes(80, precision, 60)
+    # Every tile that the rules can choose, and the kernel for strided operands.
+    for rows, width in [(4096, 576), (8192, 512), (400_000, 128), (400_000, 512), (128, 500)]:
+        x, weight = torch.empty(rows, 256), torch.empty(width, 256)
+        standalone_product(CARD, x, weight, weight[:, 0], PRECISIONS[precision])
+
+
+def skip_further_variants(*compiled):
+    seen, run = set(compiled), triton.JITFunction.run
+
+    def run_once(kernel, *arguments, **options):
+        if kernel.__name__ not in seen:
+            seen.add(kernel.__name__)
+            return run(kernel, *arguments, **options)
+
+    triton.JITFunction.run = run_once
+
+
 def main():
     triton.runtime.driver.set_active(AbsentCard())
     Card.of = backend.probed_card = lambda device: CARD
     with rehearsal():
+        largest_tiles("fp16x3")
+        if "--brief" in sys.argv:
+            skip_further_variants("attention", "portable_product")
+        else:
+            for precision in ["tf32x3", "bf16x9", "tf32", "fp32"]:
+                largest_tiles(precision)
+            for head_width, edges in [(32, 24), (32, 33), (48, 36)]:
+                attention_passes(head_width, "fp16x3", edges)
         whole_step(Request(whitening=torch.eye(256).double()))
         legacy = {"normalization": "LayerNorm", "transformer_type": "PostLN", "featurizer_type": "residual"}
         whole_step(Request(), **legacy, adaptive_cutoff_method="grid", cutoff_function="Cosine", zbl=True)
-        for head_width, edges in [(32, 24), (32, 33), (48, 36), (80, 60)]:
-            attention_passes(head_width, "fp16x3", edges)
-        for precision in ["fp16x3", "tf32x3", "bf16x9", "tf32", "fp32"]:
-            if precision != "fp16x3":
-                attention_passes(80, precision, 60)
-            # Every tile that the rules can choose, and the kernel for strided operands.
-            for rows, width in [(4096, 576), (8192, 512), (400_000, 128), (400_000, 512), (128, 500)]:
-                x, weight = torch.empty(rows, 256), torch.empty(width, 256)
-                standalone_product(CARD, x, weight, weight[:, 0], PRECISIONS[precision])
     functions = [function for function in gc.get_objects() if issubclass(type(function), triton.JITFunction)]
     kernels = [
         kernel for function in functions for cache in function.device_caches.values() for kernel in cache[0].values()
