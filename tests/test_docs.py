@@ -12,10 +12,12 @@ import ase.io
 import pytest
 from validate.faults import BASELINE, SOUND, crystal
 
+from tripet.cli import main
 from tripet.validate import make_plan, validate
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PLAIN_COMMAND = re.compile(r"^(tripet [\w ,.:/=@-]*\n)", re.MULTILINE)
 ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
 
@@ -31,10 +33,18 @@ def run(command, folder, **variables):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_examples_run(page, tmp_path):
-    for language, command in (("bash", ["bash", "-euc"]), ("python", [sys.executable, "-c"])):
-        if script := "".join(code for kind, code in examples(page) if kind == language):
-            run([*command, script], tmp_path, OMP_NUM_THREADS="1")
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    bash, python = ("".join(code for kind, code in examples(page) if kind == one) for one in ("bash", "python"))
+    # A plain tripet command runs in this process, which saves importing torch again. All else goes to a shell.
+    for piece in filter(None, PLAIN_COMMAND.split(bash.replace("\\\n", ""))):
+        if PLAIN_COMMAND.fullmatch(piece):
+            assert main(piece.split()[1:]) == 0, piece
+        else:
+            run(["bash", "-euc", piece], tmp_path, OMP_NUM_THREADS="1")
+    if python:
+        run([sys.executable, "-c", python], tmp_path, OMP_NUM_THREADS="1")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
