@@ -3,22 +3,25 @@
 import base64
 import json
 import re
+import shlex
 import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import ase.io
 import pytest
 from oracle import checkpoint_path, structure
-from validate.faults import SOUND, crystal
+from validate.faults import SOUND, Faulty, crystal
 
 from tripet import Potential
 from tripet.ase import PETCalculator
 from tripet.builtin import DEMO_MODEL
 from tripet.cli import main
 from tripet.validate import Candidate, Report, Thresholds, make_plan, validate
-from tripet.validate.output.tables import number
+from tripet.validate.checks import cost
+from tripet.validate.output.tables import SCOPE, number
 
 DATA = Path(__file__).parent / "data"
 TINY = checkpoint_path("solver")
@@ -52,6 +55,88 @@ def test_emt_passes_on_the_built_in_workloads(capsys):
     assert all(link.startswith(("#", "data:")) for link in re.findall(r'(?:src|href)="([^"]*)"', page))
 
 
+def last_line(capsys):
+    return capsys.readouterr().out.splitlines()[-1]
+
+
+def test_the_last_line_is_a_command_that_settles_it(capsys, monkeypatch):
+    # The baseline's steps seem to take twice as long, whatever else this machine is doing.
+    def timings(evaluator, plan):
+        step = 2.0 if isinstance(evaluator.calculator, Faulty) else 1.0
+        return {"step_seconds": step, "blocks": [step] * 5, "fastest": step, "relax_seconds": step}
+
+    monkeypatch.setattr(cost, "measure", timings)
+    crystal().write(name := "it's $HOME; a.xyz")
+    Path("slower.py").write_text("from validate.faults import Faulty\nslow = lambda: Faulty(lambda *_: None)")
+    options = f"--calculator {EMT} --reference slower:slow --relax-max-steps 3 --scan-range=-0.1,0.1"
+    once = "--restart --save-reference set.json"
+    assert main(["validate", "--structure", name, *options.split(), *once.split()]) == 0
+    assert written().status("nve", EMT) == written().status("relax", EMT) == "inconclusive"
+    lead, command = last_line(capsys).split(": ", 1)
+    words = subprocess.check_output(["bash", "-c", f"printf '%s\\n' {command}"], text=True).splitlines()
+    assert lead == "To settle it, run" and words[0] == "tripet"
+    assert main(words[1:]) == 0
+    assert f"Recommended: {EMT}" in capsys.readouterr().out
+    assert written().recommended is None, "the first report is kept"
+
+
+def test_the_settling_command_adds_the_other_checks_in_the_same_folder(capsys):
+    run(f"--calculator {EMT} --reference {EMT} --structure in.xyz --checks single-point -o here")
+    expected = f"--calculator {EMT} --reference {EMT} --structure in.xyz --output here --nve-ps 15"
+    assert last_line(capsys) == f"To settle it, run: tripet validate {expected}"
+
+
+def test_emulated_precisions_are_settled_on_a_gpu(capsys):
+    run("--model demo --device cpu --precision fp32,tf32x3 --structure water.xyz --checks single-point")
+    lead, command = last_line(capsys).split(": ", 1)
+    words = shlex.split(command)
+    assert "NVIDIA GPU" in lead
+    assert dict(zip(words[2::2], words[3::2], strict=True)) == {
+        "--model": "demo",
+        "--device": "cuda",
+        "--structure": "water.xyz",
+        "--precision": "fp32,tf32x3",
+        "--preset": "full",
+        "--output": "validation/run-2",
+    }
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [("--checks single-point", "see --precision and --reference"), (f"--reference {EMT} --checks gradient", "longer")],
+)
+def test_no_command_is_offered_where_none_would_help(options, advice, capsys):
+    Path("lone.xyz").write_text("1\n\nCu 0 0 0\n")
+    assert run(f"--calculator {EMT} --structure lone.xyz {options}") == 0
+    *lines, last = capsys.readouterr().out.splitlines()
+    assert advice in last and "tripet validate" not in last
+    assert SCOPE in lines and SCOPE in Path("validation/report.html").read_text()
+
+
+def test_labels_are_read_from_the_named_fields():
+    atoms = crystal()
+    exact = SOUND.factory()
+    atoms.info |= {"mine_e": exact.get_potential_energy(atoms) + 2, "mine_s": exact.get_stress(atoms) + 0.25}
+    atoms.arrays["mine_f"] = exact.get_forces(atoms) + 0.125
+    atoms.write("labelled.xyz")
+    keys = "--energy-key mine_e --forces-key mine_f --stress-key mine_s"
+    assert run(f"--calculator {EMT} --structure labelled.xyz --checks single-point {keys}") == 0
+    errors = written().data["checks"]["single-point"]["results"][EMT]["data"]["labels"]
+    assert errors == pytest.approx({"energy": 0.5, "force_rms": 0.125, "force_max": 0.125, "stress": 0.25}, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("source", "names"), [("set", ["2.xyz[0]", "2.xyz[1]", "10.xyz[0]"]), ("set/2.xyz@1:", ["2.xyz[1]"])]
+)
+def test_structures_come_from_a_folder_or_a_choice_of_frames(source, names):
+    Path("set").mkdir()
+    ase.io.write("set/2.xyz", [crystal(0), crystal(1)])
+    crystal(2).write("set/10.xyz")
+    frames = make_plan(structures=source).workloads["gradient"]
+    assert [frame.name for frame in frames] == names
+    assert frames[names.index("2.xyz[1]")].atoms.positions == pytest.approx(crystal(1).positions, abs=1e-7)
+
+
 def test_a_lone_atom_whose_errors_are_all_zero_is_plotted():
     Path("lone.xyz").write_text("1\n\nCu 0 0 0\n")
     assert run(f"--calculator {EMT} --structure lone.xyz") == 0
@@ -81,6 +166,7 @@ def test_a_failed_check_exits_with_1_and_thresholds_are_copied():
         (f"--calculator {EMT} --structure missing.xyz", "missing.xyz"),
         (f"--calculator {EMT} --structure cantor539", "cannot compute"),
         (f"--calculator {EMT} --structure twice.xyz", "0 (Ni) and 4 (Ni) are within"),
+        (f"--calculator {EMT} --energy-key pbe", "--energy-key pbe gave no label"),
         (f"--calculator {EMT} --scan-atoms 99", "no atom 99"),
         (f"--calculator {EMT} --scan-direction 0,0,0", "scan_direction"),
         (f"--calculator {EMT} --gradient-components x", "such as 12z"),

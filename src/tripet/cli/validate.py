@@ -1,8 +1,10 @@
 """`tripet validate`"""
 
 import argparse
+import shlex
 import sys
 from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
     from tripet.validate import Candidate, Report
 
 CHECK_FAILED = 1
+_CHECKS = "single-point,gradient,scan,curvature,nve,relax,profile,cost"
+_LABELS = ("energy", "forces", "stress")
 
 
 def _list_of(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
@@ -47,7 +51,7 @@ _SETTINGS: dict[str, tuple[Callable[[str], Any], str, str]] = {
 
 
 class _Once(argparse.Action):
-    """--calculator adds up when repeated, so others may seem to. argparse would keep their last value, silently."""
+    """Refuse a second value, which argparse would silently prefer. The first is noted as `first_NAME`."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option: str | None = None) -> None:
         if str(first := vars(namespace).setdefault(f"first_{self.dest}", value)) != str(value):
@@ -66,8 +70,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("study").add_argument
     add("--preset", choices=("quick", "full"), default="quick", help="(default: %(default)s)")
-    add("--structure", metavar="FILE", help="your own frames, in place of the built-in workloads")
-    add("--checks", **names, help="single-point, gradient, scan, curvature, nve, relax, profile, cost")
+    add("--structure", metavar="FILE", help="your own frames: a file, a folder, or FILE@0:10")
+    for quantity in _LABELS:
+        add(f"--{quantity}-key", metavar="NAME", help=f"the field of --structure with the reference {quantity}")
+    add("--checks", **names, help=_CHECKS.replace(",", ", "))
     add("--thresholds", metavar="FILE", help="a TOML file of limits to use in place of the defaults")
     add("--jobs", type=int, default=1, metavar="N", help="candidates to run side by side; timings are taken alone")
 
@@ -91,7 +97,37 @@ def run(arguments: argparse.Namespace) -> int:
     report = _render(arguments) if arguments.render else _measure(arguments)
     show(report.data, Console())
     print(f"Report: {Path(arguments.output, 'report.html')}")
+    if not (arguments.render or report.failed or report.recommended):
+        print(_next_step(arguments, report.data))
     return CHECK_FAILED if report.failed and not arguments.render else 0
+
+
+def _next_step(arguments: argparse.Namespace, report: dict[str, Any]) -> str:
+    """The same command with every check, and with the settings that its inconclusive results ask for."""
+    if report["baseline"] is None or report["candidates"] == [report["baseline"]]:
+        return "A recommendation takes a candidate and a different baseline; see --precision and --reference."
+    given = {name.removeprefix("first_"): value for name, value in vars(arguments).items() if name.startswith("first_")}
+    lead, changes, calculators = "To settle it, run", report["remedy"], report["calculators"].values()
+    if changes is None:
+        return "A longer run would not lead to a recommendation; the lines above say why."
+    if "nve" not in report["checks"] and "nve_ps" not in given:
+        changes = changes | {"nve_ps": 15}  # As in the full preset, since the quick one's run cannot pass.
+    if is_emulated := any(one["emulated"] for one in calculators):
+        lead, changes = "To settle it, run on an NVIDIA GPU", changes | {"device": "cuda"}
+    if arguments.preset == "quick" and (is_emulated or any("cuda" in str(one["device"]) for one in calculators)):
+        # The quick preset is too small to time a GPU. The full one lengthens every setting that the user left alone.
+        changes = {name: changes[name] for name in changes if name in (*given, "device")} | {"preset": "full"}
+    if changes.keys() - {"nve_ps"}:  # Only an NVE run can grow in place, and finished results are never replaced.
+        folders = (Path(arguments.output, f"run-{number}") for number in count(2))
+        changes = changes | {"output": next(folder for folder in folders if not folder.exists())}
+    # With a reference set, the other checks run only if they are named.
+    given |= {"precision": arguments.precision, "checks": _CHECKS if arguments.reference_set else None}
+    words = ["tripet", "validate"]
+    for name, value in [*(("calculator", one) for one in arguments.calculator), *(given | changes).items()]:
+        if value is not None and name != "save_reference":
+            option, text = f"--{name.replace('_', '-')}", ",".join(map(str, value)) if type(value) is list else value
+            words += [f"{option}={text}"] if str(text).startswith("-") else [option, str(text)]
+    return f"{lead}: {shlex.join(words)}"
 
 
 def _render(arguments: argparse.Namespace) -> "Report":
@@ -111,7 +147,8 @@ def _measure(arguments: argparse.Namespace) -> "Report":
     from tripet.validate import Thresholds, make_plan, validate
 
     candidates, baseline, exact = _calculators(arguments)
-    settings = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
+    names = (*_SETTINGS, *(f"{quantity}_key" for quantity in _LABELS))
+    settings = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     return validate(
         candidates,
         baseline,

@@ -1,4 +1,4 @@
-"""The calculators under test, behind one way of calling them."""
+"""The calculators under test, and one interface through which the checks call them."""
 
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,7 @@ from tripet.errors import InputError, StructureError
 from tripet.validate.documents import Data
 
 _LARGEST = 1e30
-"""Beyond it a result is as useless as an infinity, and its statistics would overflow."""
+"""A larger result counts as infinite, since its statistics would overflow."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Candidate:
     factory: Callable[[], Any]
     source: str = "a calculator passed from Python"
     batches: bool = False
-    """Whether the calculator adds nothing to its `potential`, which can then take many structures in one call."""
+    """Whether the calculator only wraps a tripet `Potential`, which can take many structures in one call."""
 
     @classmethod
     def of_precision(cls, precision: str, model: Any, **settings: Any) -> "Candidate":
@@ -55,12 +55,12 @@ class BreakdownError(Exception):
 
 
 class NotFiniteError(BreakdownError):
-    pass
+    """A calculator returned NaN or an infinity."""
 
 
 @contextmanager
 def blaming_calculator() -> Iterator[None]:
-    """Tell a calculator's own errors apart from those of the code around it."""
+    """Turn any error raised within it into a `BreakdownError`, which counts against the calculator."""
     try:
         yield
     except (BreakdownError, MemoryError):
@@ -76,7 +76,7 @@ def require_finite(*values: Any) -> None:
 
 
 class Evaluator:
-    """A candidate's live calculator."""
+    """Makes a candidate's calculator, and runs structures through it."""
 
     def __init__(self, candidate: Candidate) -> None:
         try:
@@ -90,7 +90,7 @@ class Evaluator:
             raise InputError(f"{candidate.name} gave a {type(self.calculator).__name__}, not an ASE calculator")
         self._potential = self.calculator.potential if isinstance(self.calculator, PETCalculator) else None
         self.batch_potential = self._potential if candidate.batches else None
-        """Set if structures may bypass the calculator, many at a time."""
+        """The `Potential` that takes whole batches, or None if structures must go through the calculator."""
 
     def describe(self) -> Data:
         if (potential := self._potential) is None:

@@ -40,8 +40,6 @@ class Format:
             raise InputError(f"{path} is not JSON: {error}") from None
         if not isinstance(data, dict) or data.get("format") != self.name:
             raise InputError(f"{path} is not a {self.name} file")
-        if data.get("version") not in range(1, self.version + 1):
-            raise InputError(
-                f"{path} has format version {data.get('version')}; this tripet reads up to version {self.version}"
-            )
+        if (found := data.get("version")) not in range(1, self.version + 1):
+            raise InputError(f"{path} has format version {found}; this tripet reads up to version {self.version}")
         return data

@@ -1,4 +1,4 @@
-"""The words of a verdict, and what a check is given to reach one."""
+"""Statuses, claims and findings, and the evidence from which a check derives them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -47,6 +47,8 @@ class Finding:
     limit: float | None = None
     uncertainty: float | None = None
     note: str = ""
+    remedy: Data = field(default_factory=dict)
+    """The settings with which a longer run should settle an inconclusive finding."""
 
 
 def judged(name: str, value: float, unit: str, limit: float, claim: Claim, doubt: str = "") -> Finding:
@@ -57,15 +59,13 @@ def judged(name: str, value: float, unit: str, limit: float, claim: Claim, doubt
 
 
 def noise_doubt(error: float, noise: float, reference: str) -> str:
-    return f"within the noise of {reference} itself; a quieter --reference would tell" * (error <= 3 * noise)
+    return f"within the noise of {reference} itself; a quieter --reference would tell" if error <= 3 * noise else ""
 
 
 def vacuous(findings: Iterable[Finding], reason: str) -> list[Finding]:
-    """With nothing to measure, a calculator that returns only zeros would pass. A failure still stands."""
-    return [
-        replace(finding, status=Status.INCONCLUSIVE, note=reason) if finding.status == Status.PASS else finding
-        for finding in findings
-    ]
+    """Turn passes into inconclusive results where there was nothing to measure, since even zeros would pass."""
+    doubt: Data = {"status": Status.INCONCLUSIVE, "note": reason}
+    return [replace(finding, **doubt) if finding.status == Status.PASS else finding for finding in findings]
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def rms(values: Any) -> float:
 
 
 def compact(values: Any, most: int | None = None) -> list[float]:
-    """A curve for the report: six digits, and at `most` so many evenly spread points, both ends among them."""
+    """Round a curve to six digits for the report, and thin it evenly to `most` points, keeping both ends."""
     values = np.asarray(values)
     if most and len(values) > most:
         values = values[np.linspace(0, len(values) - 1, most).round().astype(int)]

@@ -1,6 +1,5 @@
 """Named structures, and the ones that the presets use."""
 
-import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,7 +11,7 @@ from ase import Atoms
 from ase.build import add_adsorbate, bulk, fcc111
 
 from tripet.errors import InputError, StructureError
-from tripet.files.labels.rule import labels_of
+from tripet.files.labels.rule import USUAL_KEYS, LabelKeys, labels_of
 from tripet.files.reading.structures import read_structure
 from tripet.structures.checks import checked_geometry
 from tripet.structures.packing import Structure
@@ -20,8 +19,7 @@ from tripet.structures.search import find_candidates, refuse_coincident_atoms
 from tripet.validate.documents import Data
 
 _CHARGE_AND_SPIN = ("charge", "spin", "spin_multiplicity")
-_RATTLE, _OFF_CENTRE = 0.05, 1e-3
-"""In Å."""
+_RATTLE, _OFF_CENTRE = 0.05, 1e-3  # Both are in Å.
 
 
 @dataclass(frozen=True)
@@ -33,19 +31,18 @@ class Frame:
     labels: Data
 
     @classmethod
-    def of(cls, name: str, atoms: Atoms) -> "Frame":
+    def of(cls, name: str, atoms: Atoms, keys: LabelKeys = USUAL_KEYS) -> "Frame":
         if not len(atoms):
             raise InputError(f"{name} has no atoms")
-        # No calculator can answer for these, so none should be blamed.
+        # Every calculator would fail on a broken geometry, so it is bad input.
         try:
             refuse_coincident_atoms(atoms.positions, checked_geometry(Structure.of(atoms))[0])
         except StructureError as error:
             raise InputError(f"{name}: {error.reason}") from None
         # A calculator's results may be those of another geometry.
-        labels = labels_of(atoms if atoms.calc and not atoms.calc.check_state(atoms) else atoms.copy())
+        labels = labels_of(atoms if atoms.calc and not atoms.calc.check_state(atoms) else atoms.copy(), keys)
         for remark in (*labels.problems, *labels.notes):
-            # Without the options that pick a field, which the validator lacks. Python shows each text once.
-            warnings.warn(re.sub(r"; --.*| until --.*", "", remark), stacklevel=1)
+            warnings.warn(remark, stacklevel=1)
         return cls(name, atoms.copy(), {key: getattr(labels, key) for key in ("energy", "forces", "stress")})
 
     def rattled(self, size: float, seed: int) -> "Frame":
@@ -66,7 +63,7 @@ class Frame:
         return bool(np.abs(pulls).max() < _OFF_CENTRE)
 
     def enlarged(self) -> "Frame":
-        """A cell's only atom moves together with all its images, and never feels a force."""
+        """Double a cell of one atom, since an atom that moves with all its images never feels a force."""
         if len(self.atoms) > 1 or not self.atoms.pbc.any():
             return self
         atoms = self.atoms.copy()
@@ -109,7 +106,7 @@ def by_composition(frames: Sequence[Frame], indices: Iterable[int]) -> dict[str,
 
 
 def geometries(frames: Iterable[Frame]) -> int:
-    """How many of the frames differ."""
+    """The number of distinct geometries among the frames."""
     return len({(frame.atoms.positions.tobytes(), frame.atoms.cell.array.tobytes()) for frame in frames})
 
 
@@ -120,7 +117,7 @@ def with_companions(frames: Sequence[Frame]) -> list[Frame]:
     return [*frames, *(frames[index].rattled(_RATTLE, seed=index) for index in lone)]
 
 
-def small_workloads() -> tuple[Frame, Frame, Frame]:
+def small_workloads() -> list[Frame]:
     """Water, an alloy and CO on a slab, of elements that both the demo model and ASE's EMT know."""
     water = read_structure(Path(__file__).parent / "data" / "water24.xyz")
     alloy = bulk("Cu", "fcc", a=3.57, cubic=True).repeat(2)
@@ -129,9 +126,8 @@ def small_workloads() -> tuple[Frame, Frame, Frame]:
     slab = fcc111("Pt", (2, 2, 3), a=3.96, vacuum=10.0, periodic=True)
     add_adsorbate(slab, Atoms("CO", [(0, 0, 0), (0, 0, 1.15)]), 1.85, "ontop")
     slab.info.clear()
-    return Frame.of("water24", water), Frame.of("cuni32", alloy), Frame.of("co_pt12", slab)
+    return [Frame.of("water24", water), Frame.of("cuni32", alloy), Frame.of("co_pt12", slab)]
 
 
-def full_workloads() -> tuple[Frame, Frame, Frame]:
-    water, alloy, slab = (Frame.of(name, read_structure(name)) for name in ("water192", "cantor539", "co_pt111"))
-    return water, alloy, slab
+def full_workloads() -> list[Frame]:
+    return [Frame.of(name, read_structure(name)) for name in ("water192", "cantor539", "co_pt111")]

@@ -13,7 +13,10 @@ import numpy as np
 from ase import Atoms
 
 from tripet.errors import InputError
-from tripet.files.reading.structures import read_structures
+from tripet.files.labels.rule import LabelKeys
+from tripet.files.reading.inputs import Inputs
+from tripet.files.reading.needs import Need
+from tripet.files.reading.structures import parse_frame
 from tripet.motion.settings import MOST_REPLICAS
 from tripet.validate.documents import Data, PathLike, to_json
 from tripet.validate.frames import Frame, full_workloads, small_workloads, with_companions
@@ -61,32 +64,27 @@ class Settings:
 
     @property
     def nve_samples(self) -> int:
-        """Including the start."""
+        """How often an NVE run's energy is sampled, including at its start."""
         return round(1000 * self.nve_ps / self.timestep_fs / self.nve_sample_steps) + 1
 
 
-_PRESETS = {
-    "quick": (small_workloads, Settings()),
-    "full": (
-        full_workloads,
-        Settings(
-            gradient_frames=8,
-            gradient_steps=(1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5, 1e-6),
-            gradient_components=tuple(f"{atom}{axis}" for atom in (0, 1, -1) for axis in "xyz"),
-            gradient_directions=4,
-            scan_points=87,
-            curvature_atoms=192,
-            nve_ps=15.0,
-            nve_replicas=16,
-            nve_sample_steps=10,
-            relax_max_steps=1000,
-            relax_replicates=3,
-            warm_up_steps=20,
-            timed_steps=500,
-            profiled_steps=30,
-        ),
-    ),
-}
+_FULL = Settings(
+    gradient_frames=8,
+    gradient_steps=(1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5, 1e-6),
+    gradient_components=tuple(f"{atom}{axis}" for atom in (0, 1, -1) for axis in "xyz"),
+    gradient_directions=4,
+    scan_points=87,
+    curvature_atoms=192,
+    nve_ps=15.0,
+    nve_replicas=16,
+    nve_sample_steps=10,
+    relax_max_steps=1000,
+    relax_replicates=3,
+    warm_up_steps=20,
+    timed_steps=500,
+    profiled_steps=30,
+)
+_PRESETS = {"quick": (small_workloads, Settings()), "full": (full_workloads, _FULL)}
 
 
 @dataclass(frozen=True)
@@ -105,9 +103,9 @@ class Plan:
         return {"preset": self.preset, "settings": asdict(self.settings), "workloads": workloads}
 
     def digest(self) -> str:
-        """Identifies the structures."""
+        """A hash of the structures, so that saved progress is never resumed on other ones."""
         digest = hashlib.sha256()
-        # The curvature's structure is the NVE run's, and progress from before that check has a digest without it.
+        # Curvature shares the NVE run's structure. It is left out so that progress from before that check resumes.
         for frame in (frame for check, frames in self.workloads.items() if check != "curvature" for frame in frames):
             atoms = frame.atoms
             motion = [atoms.get_masses(), atoms.get_momenta(), repr(atoms.constraints)]
@@ -116,17 +114,18 @@ class Plan:
 
 
 def make_plan(preset: str = "quick", structures: PathLike | Sequence[Atoms] | None = None, **settings: Any) -> Plan:
-    """A preset, on its own structures or on those of a file or list. `settings` replace fields of `Settings`."""
+    """A preset, on its own structures or the user's. `settings` are fields of `Settings`, or such as `energy_key`."""
+    keys = LabelKeys(*(settings.pop(f"{quantity}_key", None) for quantity in LabelKeys._fields))
     if preset not in _PRESETS:
         raise InputError(f"unknown preset {preset!r}; choose from {', '.join(_PRESETS)}")
     built_in, defaults = _PRESETS[preset]
     if unknown := sorted(settings.keys() - vars(defaults).keys()):
         raise InputError(f"unknown setting {unknown[0]!r}; choose from {', '.join(vars(defaults))}")
     if structures is None:
-        water, alloy, slab = frames = list(built_in())
+        water, alloy, slab = frames = built_in()
         differenced = [water]
     else:
-        frames = _user_frames(structures)
+        frames = _user_frames(structures, keys)
         count = replace(defaults, **settings).gradient_frames
         differenced = [frame.with_forces() for frame in frames[:count]]
         water = slab = frames[0].enlarged()
@@ -137,6 +136,9 @@ def make_plan(preset: str = "quick", structures: PathLike | Sequence[Atoms] | No
         fewest = min(len(frame.atoms) for frame in frames)
         named = [name if int(name[:-1]) < fewest else f"0{name[-1]}" for name in defaults.gradient_components]
         defaults = replace(defaults, scan_atoms=(-1,), scan_range=(-0.3, 0.3), gradient_components=tuple(named))
+    for quantity, key in keys._asdict().items():
+        if key and all(frame.labels[quantity] is None for frame in frames):
+            raise InputError(f"--{quantity}-key {key} gave no label; name a field of the --structure")
     chosen = replace(defaults, **settings)
     _require_atoms([slab], chosen.scan_atoms)
     _require_atoms(differenced, [component(name)[0] for name in chosen.gradient_components])
@@ -160,14 +162,15 @@ def component(name: str) -> tuple[int, int]:
     return int(name[:-1]), "xyz".index(name[-1])
 
 
-def _user_frames(source: PathLike | Sequence[Atoms]) -> list[Frame]:
+def _user_frames(source: PathLike | Sequence[Atoms], keys: LabelKeys) -> list[Frame]:
     if isinstance(source, str | os.PathLike):
-        stem, structures = Path(source).name, list(read_structures(source))
+        entries = Inputs([os.fspath(source)])
+        found = [(Path(file).name, i, parse_frame(file, i, entry, Need.GEOMETRY)) for (file, i), entry in entries]
     else:
-        stem, structures = "structure", [source] if isinstance(source, Atoms) else list(source)
-    if not structures:
+        found = [("structure", i, atoms) for i, atoms in enumerate([source] if isinstance(source, Atoms) else source)]
+    if not found:
         raise InputError("there are no structures to validate on")
-    return [Frame.of(f"{stem}[{index}]", atoms) for index, atoms in enumerate(structures)]
+    return [Frame.of(f"{name}[{index}]", atoms, keys) for name, index, atoms in found]
 
 
 def _require_atoms(frames: Sequence[Frame], indices: Sequence[int]) -> None:

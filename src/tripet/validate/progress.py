@@ -53,7 +53,7 @@ def claim_directory(directory: Path, identity: Data, restart: bool) -> Path:
 
 
 def _differ(earlier: object, current: object) -> bool:
-    """A setting or threshold that is newer than the progress has had no part in it."""
+    """Keys that `earlier` lacks are ignored, since settings added by a later release did not affect it."""
     if isinstance(earlier, dict) and isinstance(current, dict):
         return current | earlier != current
     return earlier != current

@@ -23,10 +23,8 @@ class ReferenceSet:
     origin: Data
 
     def write(self, path: PathLike) -> None:
-        frames = [
-            {"name": frame.name, "structure": frame.record(), **output}
-            for frame, output in zip(self.frames, self.outputs, strict=True)
-        ]
+        pairs = zip(self.frames, self.outputs, strict=True)
+        frames = [{"name": frame.name, "structure": frame.record(), **output} for frame, output in pairs]
         _FORMAT.write(path, {"units": _UNITS, "origin": self.origin, "frames": frames})
 
     @classmethod

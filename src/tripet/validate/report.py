@@ -1,12 +1,14 @@
 """A validation's results. Every view of them is built from this data alone."""
 
 import json
+from base64 import b64encode
 from pathlib import Path
 
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
 from tripet.validate.documents import Data, Format, PathLike, to_json, write_text
-from tripet.validate.output.page import page
+from tripet.validate.output import tables
 from tripet.validate.output.plots import plots
-from tripet.validate.output.tables import markdown
 
 _FORMAT = Format("tripet-validation-report", 1)
 
@@ -42,11 +44,19 @@ class Report:
     def write(self, directory: PathLike) -> None:
         """report.json and report.html."""
         _FORMAT.write(Path(directory, "report.json"), self.data)
-        write_text(Path(directory, "report.html"), page(self.data, plots(self.data)))
+        write_text(Path(directory, "report.html"), self._page(plots(self.data)))
 
     def render(self, directory: PathLike) -> None:
         """report.html, and its parts for use in other documents: tables.md and an SVG file per check."""
         figures = plots(self.data)
-        files = {"report.html": page(self.data, figures), "tables.md": markdown(self.data)}
+        files = {"report.html": self._page(figures), "tables.md": tables.markdown(self.data)}
         for name, text in (files | {f"{check}.svg": figure for check, figure in figures.items()}).items():
             write_text(Path(directory, name), text)
+
+    def _page(self, figures: dict[str, str]) -> str:
+        """One page that needs no other file, and runs no script."""
+        loader = PackageLoader("tripet.validate", "data")
+        environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+        # As images, the figures cannot clash over their ids or styles.
+        images = {check: b64encode(figure.encode()).decode() for check, figure in figures.items()}
+        return environment.get_template("report.html.jinja").render(report=self.data, images=images, tables=tables)

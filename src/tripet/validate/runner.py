@@ -16,11 +16,11 @@ from tripet.validate.progress import claim_directory
 from tripet.validate.reference_set import ReferenceSet
 from tripet.validate.report import Report
 from tripet.validate.thresholds import Thresholds
-from tripet.validate.verdicts import Panel, judge_all
+from tripet.validate.verdicts import Roles, judge_all
 
 _EXACT_CHECKS = ("single-point", "scan", "curvature")
 _COMPARABLE_SINCE = "0.1.0"
-"""Measurements of any release from this one on can be pooled, so its progress goes on after an upgrade."""
+"""The oldest release whose measurements equal today's. Progress stores it, and so survives an upgrade."""
 
 _REFERENCE_SET = "the reference set"
 
@@ -48,7 +48,10 @@ def validate(
     saved = ReferenceSet.read(reference_set) if reference_set else None
     if saved:
         plan = replace(plan, workloads=plan.workloads | {"single-point": saved.frames})
-    selected = _select(checks if checks is not None else ["single-point"] if saved else list(CHECKS))
+    checks = checks if checks is not None else ["single-point"] if saved else list(CHECKS)
+    if unknown := [check for check in checks or [""] if check not in CHECKS]:
+        raise InputError(f"unknown check {unknown[0]!r}; choose from {', '.join(CHECKS)}")
+    selected = [check for check in CHECKS if check in checks]
     subjects = _subjects(candidates, baseline, exact, selected)
     trusted = exact or baseline or candidates[0]
     if jobs < 1:
@@ -76,18 +79,17 @@ def validate(
 
     descriptions, measurements = measure_all(subjects, plan, claim_folder, jobs, log)
     context = {"created": datetime.now(UTC).isoformat(timespec="seconds"), "hardware": _hardware(descriptions)}
-    calculators = {one.candidate.name: {"source": one.candidate.source} for one in subjects}
-    calculators = {name: known | descriptions[name] for name, known in calculators.items()}
+    calculators = {one.name: {"source": one.source} | descriptions[one.name] for one, _ in subjects}
     references = [one.name for one in (exact, baseline) if one and one.name in measurements]
     if saved:
         references.append(_REFERENCE_SET)
         measurements[_REFERENCE_SET] = {"single-point": {"outputs": saved.outputs, "kept": False}}
-    panel = Panel([one.name for one in candidates], baseline.name if baseline else None, references, calculators)
+    roles = Roles([one.name for one in candidates], baseline.name if baseline else None, references, calculators)
     report = Report(
         context
         | plan.describe()
         | {"thresholds": thresholds.describe(), "reference_set": saved.origin if saved else None}
-        | judge_all(panel, measurements, selected, plan, thresholds)
+        | judge_all(roles, measurements, selected, plan, thresholds)
     )
     if directory is not None:
         report.write(directory)
@@ -100,25 +102,19 @@ def validate(
     return report
 
 
-def _select(checks: Sequence[str]) -> list[str]:
-    if unknown := [check for check in checks or [""] if check not in CHECKS]:
-        raise InputError(f"unknown check {unknown[0]!r}; choose from {', '.join(CHECKS)}")
-    return [check for check in CHECKS if check in checks]
-
-
 def _subjects(
     candidates: Sequence[Candidate], baseline: Candidate | None, exact: Candidate | None, checks: Sequence[str]
 ) -> list[Subject]:
     """Each calculator once, though it may have several roles."""
     if not candidates:
         raise InputError("there are no candidates to validate")
-    roles = [Subject(one, checks) for one in (baseline, *candidates) if one]
+    listed = [Subject(one, checks) for one in (baseline, *candidates) if one]
     if exact and (exact_checks := [check for check in checks if check in _EXACT_CHECKS]):
-        roles.append(Subject(exact, exact_checks))
+        listed.append(Subject(exact, exact_checks))
     subjects: dict[str, Subject] = {}
-    for role in roles:
-        name = role.candidate.name
-        if subjects.setdefault(name, role).candidate != role.candidate or name == _REFERENCE_SET:
+    for subject in listed:
+        name = subject.candidate.name
+        if subjects.setdefault(name, subject).candidate != subject.candidate or name == _REFERENCE_SET:
             raise InputError(f"two different calculators are named {name!r}")
     return list(subjects.values())
 

@@ -1,6 +1,5 @@
 """From measurements to a verdict per candidate."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from tripet.validate.checks import CHECKS, TIMED
@@ -10,15 +9,12 @@ from tripet.validate.findings import Claim, Evidence, Finding, Outcome, Status, 
 from tripet.validate.plan import Plan
 from tripet.validate.thresholds import Thresholds
 
-_NEVER_TESTED = (
-    "Other structures, temperatures, system sizes and hardware than those named here.",
-    "Whether the model is right: agreement with a baseline is not agreement with nature.",
-)
+Outcomes = dict[str, Outcome]
 
 
 @dataclass(frozen=True)
-class Panel:
-    """Who is who, by name. `calculators` holds a description of each."""
+class Roles:
+    """The names of the calculators in each role. `calculators` holds a description of each."""
 
     candidates: list[str]
     baseline: str | None
@@ -26,12 +22,10 @@ class Panel:
     calculators: dict[str, Data]
 
 
-def judge_all(
-    panel: Panel, measurements: dict[str, dict[str, Data]], checks: Sequence[str], plan: Plan, limits: Thresholds
-) -> Data:
+def judge_all(roles: Roles, measurements: Data, checks: list[str], plan: Plan, limits: Thresholds) -> Data:
     """The report's verdicts and results. The baseline is judged too, but only candidates count as failures."""
-    names = list(dict.fromkeys(name for name in (panel.baseline, *panel.candidates) if name is not None))
-    outcomes = {name: _judge(name, panel, measurements, checks, plan, limits) for name in names}
+    names = list(dict.fromkeys(name for name in (roles.baseline, *roles.candidates) if name is not None))
+    outcomes = {name: _judge(name, roles, measurements, checks, plan, limits) for name in names}
     results = {
         check: {
             name: {"status": own[check].status, "kept": measurements[name][check]["kept"], **asdict(own[check])}
@@ -41,37 +35,31 @@ def judge_all(
     }
     verdicts = {name: _verdict(own) for name, own in outcomes.items()}
     return {
-        "candidates": panel.candidates,
-        "baseline": panel.baseline,
-        "calculators": panel.calculators,
-        "failed": [name for name in panel.candidates if verdicts[name]["failed_checks"]],
-        "recommended": _recommended({name: outcomes[name] for name in panel.candidates}),
+        "candidates": roles.candidates,
+        "baseline": roles.baseline,
+        "calculators": roles.calculators,
+        "failed": [name for name in roles.candidates if verdicts[name]["failed_checks"]],
+        "recommended": _recommended({name: outcomes[name] for name in roles.candidates}),
+        "remedy": _remedy([outcomes[name] for name in roles.candidates if roles.baseline not in (None, name)]),
         "verdicts": verdicts,
         "checks": {check: {"method": CHECKS[check].method(plan), "results": results[check]} for check in checks},
         "not_tested": _not_tested(outcomes, measurements, checks),
     }
 
 
-def _judge(
-    name: str,
-    panel: Panel,
-    measurements: dict[str, dict[str, Data]],
-    checks: Sequence[str],
-    plan: Plan,
-    limits: Thresholds,
-) -> dict[str, Outcome]:
-    def sound(whose: str) -> dict[str, Data]:
+def _judge(name: str, roles: Roles, measurements: Data, checks: list[str], plan: Plan, limits: Thresholds) -> Outcomes:
+    def finished(whose: str) -> dict[str, Data]:
         return {check: data for check, data in measurements[whose].items() if "breakdown" not in data}
 
-    baseline = panel.baseline if panel.baseline != name else None
+    baseline = roles.baseline if roles.baseline != name else None
     evidence = Evidence(
         plan,
         limits,
-        own=sound(name),
-        baseline=sound(baseline) if baseline is not None else {},
-        references={other: sound(other) for other in panel.references if other != name},
-        is_baseline=name == panel.baseline,
-        emulated=any(panel.calculators[one]["emulated"] for one in (name, baseline) if one is not None),
+        own=finished(name),
+        baseline=finished(baseline) if baseline is not None else {},
+        references={other: finished(other) for other in roles.references if other != name},
+        is_baseline=name == roles.baseline,
+        emulated=any(roles.calculators[one]["emulated"] for one in (name, baseline) if one is not None),
         outcomes={},
     )
     for check in checks:
@@ -84,7 +72,7 @@ def _judge(
     return evidence.outcomes
 
 
-def _verdict(outcomes: dict[str, Outcome]) -> Data:
+def _verdict(outcomes: Outcomes) -> Data:
     """Each claim's status, and the findings that decided it."""
     claims = {}
     for claim in Claim:
@@ -96,7 +84,7 @@ def _verdict(outcomes: dict[str, Outcome]) -> Data:
     return {"claims": claims, "failed_checks": failed}
 
 
-def _recommended(outcomes: dict[str, dict[str, Outcome]]) -> str | None:
+def _recommended(outcomes: dict[str, Outcomes]) -> str | None:
     """The fastest of those that passed every check of the physics, and are faster than the baseline."""
     required = [*(check for check in CHECKS if check not in TIMED), "cost"]
     gains = {
@@ -110,9 +98,16 @@ def _recommended(outcomes: dict[str, dict[str, Outcome]]) -> str | None:
     return max(gains, key=gains.__getitem__, default=None)
 
 
-def _not_tested(
-    outcomes: dict[str, dict[str, Outcome]], measurements: dict[str, dict[str, Data]], checks: Sequence[str]
-) -> list[str]:
+def _remedy(candidates: list[Outcomes]) -> Data | None:
+    """Settings that should settle every candidate that could still be recommended, or None if there is none."""
+    doubted = (Status.FAIL, Status.INCONCLUSIVE, Status.SLOWER)
+    remedies = [[f.remedy for one in own.values() for f in one.findings if f.status in doubted] for own in candidates]
+    curable = [own for own in remedies if all(own)]
+    # Every remedy raises a number, so sorting lets the largest win.
+    return dict(sorted(item for own in curable for remedy in own for item in remedy.items())) if curable else None
+
+
+def _not_tested(outcomes: dict[str, Outcomes], measurements: Data, checks: list[str]) -> list[str]:
     gaps: dict[str, list[str]] = {}
     for name, own in outcomes.items():
         for check, outcome in own.items():
@@ -129,5 +124,5 @@ def _not_tested(
             for check, data in measurements[name].items()
             if "breakdown" in data
         ),
-        *_NEVER_TESTED,
+        "Other structures, temperatures, system sizes and hardware than those named here.",
     ]

@@ -1,7 +1,8 @@
 """The checks, in the order they are judged.
 
 Each module has `measure`, which sees one calculator and returns plain data; `judge`, which sees all the evidence;
-`method`, which says in words what was done; and the `CLAIMS` that a breakdown during it refutes.
+`method`, which says in words what was done; and the `CLAIMS` that fail if the calculator breaks down in it.
+Only `nve` saves its progress while it measures.
 """
 
 from tripet.validate.checks import cost, curvature, gradient, nve, profile, relax, scan, single_point

@@ -1,4 +1,4 @@
-"""What a candidate saves: in its kernels, in a whole step, and on the way to an answer."""
+"""The time that a candidate saves in its matrix products, in a whole step, and in a whole relaxation or run."""
 
 import time
 
@@ -11,7 +11,6 @@ from tripet.validate.checks.relax import minimise
 from tripet.validate.documents import Data
 from tripet.validate.findings import Claim, Evidence, Finding, Outcome, Status
 from tripet.validate.plan import Plan
-from tripet.validate.progress import Progress
 
 CLAIMS = (Claim.SPEED,)
 
@@ -34,7 +33,7 @@ def method(plan: Plan) -> str:
     )
 
 
-def measure(evaluator: Evaluator, plan: Plan, progress: Progress) -> Data:
+def measure(evaluator: Evaluator, plan: Plan) -> Data:
     settings = plan.settings
     dynamics = Dynamics.of(evaluator, plan.atoms("nve"), settings)
     dynamics.advance(settings.warm_up_steps)
@@ -44,16 +43,12 @@ def measure(evaluator: Evaluator, plan: Plan, progress: Progress) -> Data:
     started = time.perf_counter()
     converged = minimise(evaluator.attach(plan.atoms("relax")), settings)["converged"]
     relax_seconds = time.perf_counter() - started if converged else None
-    return {
-        "step_seconds": blocks.mean(),
-        "blocks": blocks,
-        "fastest": blocks.min() / contention.mean(),
-        "relax_seconds": relax_seconds,
-    }
+    fastest = blocks.min() / contention.mean()
+    return {"step_seconds": blocks.mean(), "blocks": blocks, "fastest": fastest, "relax_seconds": relax_seconds}
 
 
 def _contention() -> float:
-    """How many times slower other programs make this one. They come and go between one timing and the next."""
+    """The factor by which other programs slow this one just now: wall time over CPU time in a short busy loop."""
     wall, cpu = time.perf_counter(), time.thread_time()
     while (spent := time.thread_time() - cpu) < _SPIN_SECONDS:
         pass
@@ -62,15 +57,15 @@ def _contention() -> float:
 
 def judge(evidence: Evidence) -> Outcome:
     own = evidence.own["cost"]
-    note = "emulated" * evidence.emulated
+    note = "emulated" if evidence.emulated else ""
     step_ms, spread = 1000 * own["step_seconds"], 1000 * float(np.std(own["blocks"], ddof=1) / np.sqrt(_BLOCKS))
     hours = own["step_seconds"] * 1e6 / evidence.plan.settings.timestep_fs / 3600
     findings = [
         Finding("step", step_ms, "ms", uncertainty=spread, note=note),
         _kernel_gain(evidence),
         _whole_step_gain(evidence),
-        _answer("time to a converged structure", own["relax_seconds"], "s", "relax", evidence),
-        _answer("time to a stable nanosecond", hours, "h", "nve", evidence),
+        _task_time("time to a converged structure", own["relax_seconds"], "s", "relax", evidence),
+        _task_time("time to a stable nanosecond", hours, "h", "nve", evidence),
     ]
     return Outcome(findings)
 
@@ -101,17 +96,19 @@ def _whole_step_gain(evidence: Evidence) -> Finding:
     else:
         status = Status.SLOWER if most < 1 / _NO_CLEAR_GAIN else Status.INCONCLUSIVE
     gain, note = theirs["step_seconds"] / ours["step_seconds"], f"between {least:.2f} and {most:.2f}"
-    if status == Status.INCONCLUSIVE:
-        note += "; more --timed-steps, on an idle machine, would narrow that"
-    return Finding(WHOLE_STEP_GAIN, gain, "×", status, Claim.SPEED, required or None, note=note)
+    note += "; more --timed-steps, on an idle machine, would narrow that" if status == Status.INCONCLUSIVE else ""
+    # Where the mean shows no gain, a longer timing would most likely show none either.
+    may_pass = status == Status.INCONCLUSIVE and gain >= max(required, _NO_CLEAR_GAIN)
+    remedy = {"timed_steps": 10 * evidence.plan.settings.timed_steps} if may_pass else {}
+    return Finding(WHOLE_STEP_GAIN, gain, "×", status, Claim.SPEED, required or None, note=note, remedy=remedy)
 
 
-def _answer(name: str, duration: float | None, unit: str, check: str, evidence: Evidence) -> Finding:
-    """A time to the answer exists only where `check` has shown that there is an answer."""
+def _task_time(name: str, duration: float | None, unit: str, check: str, evidence: Evidence) -> Finding:
+    """The time of a relaxation or a nanosecond, given only if `check` showed that the candidate does it right."""
     status = evidence.outcomes[check].status if check in evidence.outcomes else None
     if status == Status.FAIL:
         return Finding(name, None, unit, Status.FAIL, Claim.SPEED, note=f"none: {check} failed")
     if duration is None or status not in (Status.PASS, Status.BASELINE):
         note = f"{check} was {status or 'not run'}" if duration else "it did not converge"
         return Finding(name, None, unit, Status.NOT_TESTED, note=note)
-    return Finding(name, duration, unit, note="emulated" * evidence.emulated)
+    return Finding(name, duration, unit, note="emulated" if evidence.emulated else "")

@@ -8,16 +8,15 @@ from tripet.validate.candidates import Evaluator
 from tripet.validate.documents import Data
 from tripet.validate.findings import Claim, Evidence, Finding, Outcome, Status, compact, judged, noise_doubt, vacuous
 from tripet.validate.plan import Plan
-from tripet.validate.progress import Progress
 
 CLAIMS = (Claim.TASK,)
 
 _UNIT = "cm⁻¹"
 _WAVENUMBER = units._hbar * units.J * units.second / units.invcm
-"""Of an angular frequency of 1 in ASE's units."""
+"""Converts an angular frequency in ASE's units to cm⁻¹."""
 
 _SOFT = 100.0
-"""In cm⁻¹. A frequency is a square root, so near zero the least error in curvature moves it far."""
+"""A mode under this many cm⁻¹ is soft. A frequency is a square root, so near zero any error moves it far."""
 
 _NO_CURVATURE = 1.0
 _NOISE_ATOMS, _NOISE_STEP = 4, 1.001 * DEFAULT_STEP
@@ -37,7 +36,7 @@ def _moved(plan: Plan) -> np.ndarray:
     return np.arange(len(plan.atoms("curvature")))[: plan.settings.curvature_atoms]
 
 
-def measure(evaluator: Evaluator, plan: Plan, progress: Progress) -> Data:
+def measure(evaluator: Evaluator, plan: Plan) -> Data:
     atoms, moved = plan.atoms("curvature"), _moved(plan)
 
     def hessian(step: float, moved: np.ndarray) -> np.ndarray:
@@ -49,14 +48,14 @@ def measure(evaluator: Evaluator, plan: Plan, progress: Progress) -> Data:
 
 
 def _frequencies(atoms: Atoms, hessian: np.ndarray) -> np.ndarray:
-    """For a Hessian of the first atoms."""
+    """In cm⁻¹. `hessian` may cover only the first atoms."""
     weights = np.repeat(atoms.get_masses(), 3)[: len(hessian)] ** -0.5
     squares = np.linalg.eigvalsh(weights[:, None] * hessian * weights)
     return _WAVENUMBER * np.sign(squares) * np.sqrt(np.abs(squares))
 
 
 def _gaps(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    """Between stiff modes, this is their plain difference."""
+    """The difference of stiff modes. For soft ones, how far the same error would move a mode of `_SOFT`."""
     return np.abs(ours * abs(ours) - theirs * abs(theirs)) / np.maximum(abs(ours) + abs(theirs), 2 * _SOFT)
 
 
@@ -75,6 +74,5 @@ def judge(evidence: Evidence) -> Outcome:
     if not gaps and not evidence.is_baseline:
         findings.append(Finding("frequencies", None, status=Status.NOT_TESTED, note="there is no reference"))
     findings += [Finding("highest frequency", float(frequencies[-1]), _UNIT), Finding("noise", own["noise"], _UNIT)]
-    return Outcome(
-        findings, {"frequencies": compact(frequencies), "gaps": {name: compact(gaps[name]) for name in gaps}}
-    )
+    data = {"frequencies": compact(frequencies), "gaps": {name: compact(gaps[name]) for name in gaps}}
+    return Outcome(findings, data)

@@ -11,7 +11,6 @@ from tripet.validate.candidates import Evaluator
 from tripet.validate.documents import Data
 from tripet.validate.findings import Claim, Evidence, Finding, Outcome, Status, combined, compact, judged, rms
 from tripet.validate.plan import Plan, Settings, component
-from tripet.validate.progress import Progress
 
 CLAIMS = (Claim.FORCES,)
 
@@ -30,7 +29,7 @@ def method(plan: Plan) -> str:
     )
 
 
-def measure(evaluator: Evaluator, plan: Plan, progress: Progress) -> Data:
+def measure(evaluator: Evaluator, plan: Plan) -> Data:
     steps = sorted(set(plan.settings.gradient_steps), reverse=True)
     sweeps: dict[str, list[Data]] = {"forces": [], "stress": []}
     for frame in plan.workloads["gradient"]:
@@ -68,7 +67,7 @@ def _strained(atoms: Atoms, strain: np.ndarray) -> Atoms:
 def _slopes(
     evaluator: Evaluator, atoms: Atoms, deform: Callable[..., Atoms], directions: np.ndarray, steps: Sequence[float]
 ) -> np.ndarray:
-    """(steps, directions)"""
+    """Central differences of the energy, shaped (steps, directions)."""
     moved = [deform(atoms, sign * step * way) for step in steps for way in directions for sign in (1, -1)]
     energies = np.reshape([output["energy"] for output in evaluator.evaluate(moved)], (len(steps), -1, 2))
     return (energies[..., 0] - energies[..., 1]) / (2 * np.array(steps)[:, None])
@@ -76,7 +75,7 @@ def _slopes(
 
 @dataclass(frozen=True)
 class _Agreement:
-    """Of one frame's differences with its forces or stress. `gap` and `uncertainty` are RMS values, like `size`."""
+    """How well one frame's forces or stress match central differences. The three numbers are RMS values."""
 
     size: float
     gap: float
@@ -110,7 +109,7 @@ def judge(evidence: Evidence) -> Outcome:
             (_finding(title, one, other, _TOO_SMALL[kind], evidence.limits.gradient), one.stable_steps)
             for one, other in zip(ours, theirs if len(theirs) == len(ours) else [None] * len(ours), strict=True)
         ]
-        # The worst frame stands for all. One with nothing to show does not count against the rest.
+        # Report the worst frame, leaving out those whose forces are too small to tell.
         telling = [frame for frame in frames if frame[0].value is not None] or frames
         status = combined(finding.status for finding, _ in telling)
         finding, stable = max((one for one in telling if one[0].status == status), key=lambda one: one[0].value or 0)

@@ -4,7 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from itertools import islice
 
 import numpy as np
@@ -129,7 +129,7 @@ def judge(evidence: Evidence) -> Outcome:
     )
     too_short = f"{times[-1]:g} ps is too short to tell; a pass takes --nve-ps {least_ps:g} or more"
     if len(times) < _BLOCKS * _BLOCK_SAMPLES:
-        return Outcome([verdict(Status.INCONCLUSIVE, too_short)], data)
+        return Outcome([replace(verdict(Status.INCONCLUSIVE, too_short), remedy={"nve_ps": least_ps})], data)
     own, long_enough = Conservation.pooled(times, energies), times[-1] >= limits.nve_min_ps
     findings = [
         Finding("drift", own.drift, unit, uncertainty=own.uncertainty),
@@ -146,9 +146,14 @@ def judge(evidence: Evidence) -> Outcome:
             findings.append(verdict(Status.FAIL, "", excess, spread))
         elif excess + _SIGMAS * spread <= limits.nve_drift and long_enough:
             findings.append(verdict(Status.PASS, "", excess, spread))
+        elif long_enough:
+            note, remedy = _remedy(settings, abs(limits.nve_drift - excess), spread)
+            findings.append(replace(verdict(Status.INCONCLUSIVE, note, excess, spread), remedy=remedy))
         else:
-            note = _remedy(settings, abs(limits.nve_drift - excess), spread) if long_enough else too_short
-            findings.append(verdict(Status.INCONCLUSIVE, note, excess, spread))
+            # A short run's uncertainty is mostly fluctuation, which falls as time to the power 1.5. Ask for double.
+            ps = 2 * settings.nve_ps * (_SIGMAS * spread / (limits.nve_drift or math.inf)) ** (2 / 3)
+            remedy = {"nve_ps": math.ceil(max(ps, least_ps))}
+            findings.append(replace(verdict(Status.INCONCLUSIVE, too_short, excess, spread), remedy=remedy))
         ratio = own.fluctuation / max(baseline.fluctuation, _QUIET)
         findings.append(judged("fluctuation over the baseline's", ratio, "×", limits.nve_fluctuation, Claim.TASK))
     if not energies.any():
@@ -156,10 +161,11 @@ def judge(evidence: Evidence) -> Outcome:
     return Outcome(findings, data)
 
 
-def _remedy(settings: Settings, margin: float, spread: float) -> str:
-    """A random walk's slope is known better by the root of the time, in one run or in several."""
+def _remedy(settings: Settings, margin: float, spread: float) -> tuple[str, Data]:
+    """The uncertainty of a random walk's slope falls as the square root of the total time, over all replicas."""
     if _SIGMAS * spread >= 30 * margin:
-        return "too near the limit to tell; more --nve-replicas or a longer --nve-ps may move it"
+        return "too near the limit to tell; more --nve-replicas or a longer --nve-ps may move it", {}
     factor = math.floor((_SIGMAS * spread / margin) ** 2) + 1
     replicas, ps = factor * settings.nve_replicas, factor * settings.nve_ps
-    return f"too uncertain to tell; at this drift, --nve-replicas {replicas} or --nve-ps {ps:g} should settle it"
+    note = f"too uncertain to tell; at this drift, --nve-replicas {replicas} or --nve-ps {ps:g} should settle it"
+    return note, {"nve_ps": float(f"{ps:g}")}

@@ -14,7 +14,6 @@ from tripet.validate.checks.dynamics import Dynamics
 from tripet.validate.documents import Data
 from tripet.validate.findings import Claim, Evidence, Finding, Outcome, Status
 from tripet.validate.plan import Plan
-from tripet.validate.progress import Progress
 
 CLAIMS = (Claim.SPEED,)
 
@@ -50,7 +49,7 @@ def method(plan: Plan) -> str:
     )
 
 
-def measure(evaluator: Evaluator, plan: Plan, progress: Progress) -> Data:
+def measure(evaluator: Evaluator, plan: Plan) -> Data:
     steps, dynamics = plan.settings.profiled_steps, Dynamics.of(evaluator, plan.atoms("profile"), plan.settings)
     dynamics.advance(plan.settings.warm_up_steps)
     unprofiled = dynamics.advance(steps)
@@ -74,7 +73,7 @@ def measure(evaluator: Evaluator, plan: Plan, progress: Progress) -> Data:
 
 
 def one_at_a_time(spans: Iterable[Span]) -> Iterator[Span]:
-    """What is left of each, once those that started before it have ended."""
+    """Trim overlapping spans, so that each begins only when all earlier ones have ended."""
     reached = -math.inf
     for name, start, end in sorted(spans, key=lambda span: span.start):
         if end > reached:
@@ -112,5 +111,6 @@ def judge(evidence: Evidence) -> Outcome:
     if not parts[_GRAPH]:
         findings.append(Finding(_GRAPH, None, status=Status.NOT_TESTED, note="not labelled, so it is in other parts"))
     bound = step / (step - parts[PRODUCTS]) if parts[PRODUCTS] < step else None
-    findings.append(Finding("bound on the gain from faster products", bound, "×", note="emulated" * evidence.emulated))
+    note = "emulated" if evidence.emulated else ""
+    findings.append(Finding("bound on the gain from faster products", bound, "×", note=note))
     return Outcome(findings, {"step_ms": step, "parts_ms": parts})

@@ -8,13 +8,10 @@ from tripet.validate.candidates import Evaluator, blaming_calculator, require_fi
 from tripet.validate.documents import Data
 from tripet.validate.findings import Claim, Evidence, Finding, Outcome, Status, compact, judged, vacuous
 from tripet.validate.plan import Plan, Settings
-from tripet.validate.progress import Progress
 
 CLAIMS = (Claim.TASK,)
 
 _RATTLE = 0.01
-_FEW_STEPS = 10
-"""A shorter relaxation counts as this long, so that a step or two does not make a large ratio."""
 
 
 def method(plan: Plan) -> str:
@@ -25,7 +22,7 @@ def method(plan: Plan) -> str:
     )
 
 
-def measure(evaluator: Evaluator, plan: Plan, progress: Progress) -> Data:
+def measure(evaluator: Evaluator, plan: Plan) -> Data:
     (frame,) = plan.workloads["relax"]
     starts = [frame, *(frame.rattled(_RATTLE, seed) for seed in range(1, plan.settings.relax_replicates))]
     return {"runs": [minimise(evaluator.attach(start.atoms), plan.settings) for start in starts]}
@@ -54,13 +51,10 @@ def judge(evidence: Evidence) -> Outcome:
     pairs = [(own, other) for own, other in zip(runs, theirs, strict=False) if other["converged"]]
     converged = sum(run["converged"] for run in runs)
 
-    def allowance(other: Data) -> int:
-        return max(other["steps"], _FEW_STEPS)
-
     # FIRE2 can overshoot with sound forces too, but not without first going down.
     if any(run["released"] < -limits.relax_energy and not run["descended"] for run in runs):
         status, note = Status.FAIL, "the energy only went up"
-    elif any(not own["converged"] and most >= limits.relax_steps * allowance(other) for own, other in pairs):
+    elif any(not own["converged"] and most >= limits.relax_steps * _counted_steps(other) for own, other in pairs):
         status, note = Status.FAIL, f"not in {most:,} steps, where the baseline did"
     elif converged < len(runs):
         status, note = Status.INCONCLUSIVE, f"{most:,} steps are too few to tell; raise --relax-max-steps"
@@ -68,19 +62,25 @@ def judge(evidence: Evidence) -> Outcome:
         status, note = Status.INCONCLUSIVE, "the baseline did not converge; raise --relax-max-steps or --relax-fmax"
     else:
         status, note = Status.PASS, ""
+    remedy = {"relax_max_steps": max(10 * most, 1000)} if status == Status.INCONCLUSIVE else {}
     findings = [
-        Finding("replicates converged", converged, f"of {len(runs)}", status, Claim.TASK, note=note),
+        Finding("replicates converged", converged, f"of {len(runs)}", status, Claim.TASK, note=note, remedy=remedy),
         Finding("most steps", max(run["steps"] for run in runs)),
         Finding("final energy of the first", runs[0]["energy"], "eV"),
     ]
     if both := [(own, other) for own, other in pairs if own["converged"]]:
-        ratio = max(own["steps"] / allowance(other) for own, other in both)
+        ratio = max(own["steps"] / _counted_steps(other) for own, other in both)
         gap = max(abs(own["released"] - other["released"]) for own, other in both)
         findings.append(judged("steps over the baseline's", ratio, "×", limits.relax_steps, Claim.TASK))
         findings.append(judged("released energy against the baseline", gap, "eV/atom", limits.relax_energy, Claim.TASK))
     if not any(run["steps"] for run in runs):
         findings = vacuous(findings, "there was nothing to relax; lower --relax-fmax, or give a rattled --structure")
     return Outcome(findings, {"runs": [run | _trace(run["largest_force"]) for run in runs]})
+
+
+def _counted_steps(run: Data) -> int:
+    """A short relaxation counts as ten steps, so that a step or two more does not make a large ratio."""
+    return max(run["steps"], 10)
 
 
 def _trace(forces: list[float]) -> Data:

@@ -1,6 +1,7 @@
 """The energy along one coordinate: is it smooth, and is the force its slope?"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from ase.data import covalent_radii
@@ -12,19 +13,15 @@ from tripet.validate.documents import Data
 from tripet.validate.findings import Claim, Evidence, Finding, Outcome, compact, judged, vacuous
 from tripet.validate.frames import close_pairs
 from tripet.validate.plan import Plan
-from tripet.validate.progress import Progress
 
 CLAIMS = (Claim.ENERGIES, Claim.FORCES)
 
 _FINE_POINTS, _FINE_SPACING, _FINE_DEGREE = 16, 1e-3, 4
 _SPLITS, _DEEPEST = 20, 5
-_FLAT = 1e-5
-"""In eV."""
-
-_CLOSEST = 1 / 3
-"""Of the sum of two atoms' covalent radii. No model is trained there, and the nuclei's repulsion swamps all else."""
-
 _PATH_SPACING, _MOST_PATH_POINTS = 0.05, 2000
+_FLAT_EV = 1e-5
+_CLOSEST = 1 / 3
+"""How close a scan may bring two atoms, as a share of the sum of their covalent radii. No model is trained closer."""
 
 
 def method(plan: Plan) -> str:
@@ -39,7 +36,7 @@ def method(plan: Plan) -> str:
 
 
 def require_clear_path(plan: Plan) -> None:
-    """No calculator can answer for one atom on top of another, so none should be blamed."""
+    """Refuse a scan that pushes one atom onto another, since every calculator would fail it."""
     (frame,), move, (low, high) = plan.workloads["scan"], _move(plan), plan.settings.scan_range
     atoms, is_moved = frame.atoms.copy(), np.any(move, axis=1)
     radii = _CLOSEST * covalent_radii[atoms.numbers]
@@ -62,7 +59,7 @@ def _move(plan: Plan) -> np.ndarray:
     return move
 
 
-def measure(evaluator: Evaluator, plan: Plan, progress: Progress) -> Data:
+def measure(evaluator: Evaluator, plan: Plan) -> Data:
     """A point is (displacement, energy, force), and a panel is three evenly spaced points."""
     settings, start, move = plan.settings, plan.atoms("scan"), _move(plan)
 
@@ -109,7 +106,7 @@ def judge(evidence: Evidence) -> Outcome:
     too_coarse = "not resolved; a shorter --scan-range or more --scan-points would tell"
     isolated = np.abs(gaps[np.equal(own["depths"], _DEEPEST)]).max(initial=0) > limits.scan_jump
     unexplained, at_first = float(np.abs(gaps).sum()), sum(abs(_unexplained(panel)) for panel in _panels(curve))
-    # On a flat curve, rounding alone would be a large share of nothing.
+    # The floor of 0.1 eV keeps rounding from being a large share of a nearly flat curve's changes.
     travelled = max(float(np.abs(np.diff(energies)).sum()), 0.1)
     jump_doubt = "" if isolated else too_coarse
     slope_doubt = too_coarse if unexplained < at_first / 2 else ""
@@ -120,16 +117,16 @@ def judge(evidence: Evidence) -> Outcome:
         judged("largest jump", float(np.abs(gaps).max()), "eV", limits.scan_jump, Claim.ENERGIES, jump_doubt),
         judged("force against slope", unexplained / travelled, "", limits.scan_slope, Claim.FORCES, slope_doubt),
     ]
+    finer = {"scan_points": 8 * len(curve) - 7}
+    findings = [replace(one, remedy=finer) if one.note == too_coarse else one for one in findings]
     for name, reference in evidence.references.items():
         if "scan" in reference:
             apart = energies - np.array(reference["scan"]["curve"])[:, 1]
             widest = float(np.abs(apart - apart.mean()).max())
             findings.append(judged(f"curve against {name}", widest, "eV", limits.scan_curve, Claim.ENERGIES))
             findings.append(Finding(f"noise against {name}", float(np.diff(apart).std() / np.sqrt(2)), "eV"))
-    if np.ptp(energies) <= _FLAT:
-        findings = vacuous(
-            findings, "the energy does not change; move other --scan-atoms, or in another --scan-direction"
-        )
+    if np.ptp(energies) <= _FLAT_EV:
+        findings = vacuous(findings, "the energy does not change; try other --scan-atoms or another --scan-direction")
     data = {
         "displacement": compact(places),
         "energy": compact(energies - energies[-1]),

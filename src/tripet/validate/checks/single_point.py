@@ -21,11 +21,10 @@ from tripet.validate.findings import (
 )
 from tripet.validate.frames import Frame, by_composition, geometries
 from tripet.validate.plan import Plan
-from tripet.validate.progress import Progress
 
 CLAIMS = (Claim.ENERGIES, Claim.FORCES)
 
-# By the name of the threshold.
+# The label, unit and claim of each quantity, by the name of its threshold.
 _QUANTITIES = {
     "energy": ("energy", "eV/atom", Claim.ENERGIES),
     "force_rms": ("force RMS", "eV/Å", Claim.FORCES),
@@ -44,7 +43,7 @@ def method(plan: Plan) -> str:
     )
 
 
-def measure(evaluator: Evaluator, plan: Plan, progress: Progress) -> Data:
+def measure(evaluator: Evaluator, plan: Plan) -> Data:
     frames = plan.workloads["single-point"]
     outputs = evaluator.evaluate([frame.atoms for frame in frames])
     sample, random = frames[:_NOISE_FRAMES], np.random.default_rng(0)
@@ -53,10 +52,8 @@ def measure(evaluator: Evaluator, plan: Plan, progress: Progress) -> Data:
     for output, order in zip(permuted, orders, strict=True):
         output["forces"] = output["forces"][np.argsort(order)]
     repeated = evaluator.evaluate([frame.atoms for frame in sample])
-    noise = {
-        cause: _worst(_errors(sample, again, outputs[: len(sample)]))
-        for cause, again in (("repeats", repeated), ("permutations", permuted))
-    }
+    reruns = {"repeats": repeated, "permutations": permuted}
+    noise = {cause: _worst(_errors(sample, again, outputs[: len(sample)])) for cause, again in reruns.items()}
     return {"outputs": outputs, "noise": noise}
 
 
@@ -95,10 +92,11 @@ def judge(evidence: Evidence) -> Outcome:
 
 
 def _errors(frames: Sequence[Frame], outputs: Sequence[Data], truths: Sequence[Data]) -> dict[str, dict[int, float]]:
-    """By quantity and frame, wherever both sides have a value. Only energies keep their sign."""
+    """The errors by quantity and frame, wherever both sides have a value. Only energies keep their sign."""
     errors: dict[str, dict[int, float]] = {key: {} for key in _QUANTITIES}
     for index, (frame, output, truth) in enumerate(zip(frames, outputs, truths, strict=True)):
-        gaps = {key: np.subtract(output[key], truth[key]) for key in output if _both_have(key, output, truth)}
+        shared = [key for key in output if output[key] is not None and truth[key] is not None]
+        gaps = {key: np.subtract(output[key], truth[key]) for key in shared}
         if "energy" in gaps:
             errors["energy"][index] = float(gaps["energy"]) / len(frame.atoms)
         if "forces" in gaps:
@@ -107,10 +105,6 @@ def _errors(frames: Sequence[Frame], outputs: Sequence[Data], truths: Sequence[D
         if "stress" in gaps:
             errors["stress"][index] = float(np.abs(gaps["stress"]).max())
     return errors
-
-
-def _both_have(key: str, *outputs: Data) -> bool:
-    return all(output[key] is not None for output in outputs)
 
 
 def _worst(errors: dict[str, dict[int, float]]) -> dict[str, float]:

@@ -3,8 +3,7 @@
 import io
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import rc_context, rcParamsDefault
@@ -18,6 +17,7 @@ from tripet.validate.output.tables import label, number
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _BASELINE_COLOUR = "#444444"
+_LIMIT_LINE: Data = {"color": "#b42318", "linestyle": "--"}
 _STYLE: Any = {key: value for key, value in rcParamsDefault.items() if key != "backend"} | {
     "font.size": 9,
     "axes.titlesize": 10,
@@ -34,8 +34,7 @@ _STYLE: Any = {key: value for key, value in rcParamsDefault.items() if key != "b
 }
 
 
-@dataclass(frozen=True)
-class _Series:
+class _Series(NamedTuple):
     label: str
     colour: str
     width: float
@@ -44,7 +43,7 @@ class _Series:
 
 
 def plots(report: Data) -> dict[str, str]:
-    """By check. One with nothing to show is left out."""
+    """The SVG of each check that has something to show."""
     figures = {}
     with rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Data has no positive values")
@@ -89,12 +88,8 @@ def _row_panels(figure: Figure, series: list[_Series], count: int) -> list[Axes]
     return panels
 
 
-def _limit(report: Data, name: str) -> float:
-    return report["thresholds"][name]["value"]
-
-
 def _positive(values: Any) -> np.ndarray:
-    """For a log axis, which has no place for zero."""
+    """Absolute values for a log axis, with zeros left out."""
     return np.where(np.abs(values) > 0, np.abs(values), np.nan)
 
 
@@ -106,7 +101,7 @@ def _single_point(figure: Figure, series: list[_Series], report: Data) -> None:
             noise = [cause[key] for cause in one.data["noise"].values() if key in cause]
             axes.plot(_positive(errors), [row] * len(errors), "o", color=one.colour, alpha=0.7, markersize=6)
             axes.plot(_positive(noise), [row] * len(noise), "|", color=one.colour, markersize=14)
-        axes.axvline(_limit(report, key), color="#b42318", linestyle="--")
+        axes.axvline(report["thresholds"][key]["value"], **_LIMIT_LINE)
         axes.set(title=title, xscale="log")
     caption = "dots: each frame's error against the first reference · bars: own noise · dashed: limit · zeros not shown"
     figure.supxlabel(caption, fontsize=9)
@@ -133,7 +128,7 @@ def _scan(figure: Figure, series: list[_Series], report: Data) -> None:
         gap.plot(one.data["panel_centre"], _positive(one.data["unexplained"]), ".", color=one.colour)
         noise.plot(_positive(one.data["scatter"]), ".", color=one.colour)
     for axes, name in ((gap, "scan_jump"), (noise, "scan_noise")):
-        axes.axhline(_limit(report, name), color="#b42318", linestyle="--")
+        axes.axhline(report["thresholds"][name]["value"], **_LIMIT_LINE)
     noise.locator_params("x", integer=True)
     curve.set(title="Energy (eV)", xlabel="displacement (Å)")
     gap.set(title="Change the force leaves unexplained (eV)", xlabel="displacement (Å)", yscale="log")
@@ -147,7 +142,7 @@ def _curvature(figure: Figure, series: list[_Series], report: Data) -> None:
         spectrum.plot(one.data["frequencies"], color=one.colour, linewidth=one.width)
         if gaps := next(iter(one.data["gaps"].values()), None):
             errors.plot(one.data["frequencies"], _positive(gaps), ".", color=one.colour)
-    errors.axhline(_limit(report, "frequency"), color="#b42318", linestyle="--")
+    errors.axhline(report["thresholds"]["frequency"]["value"], **_LIMIT_LINE)
     spectrum.set(title="Frequency (cm⁻¹); imaginary ones are negative", xlabel="mode")
 
 
@@ -169,7 +164,7 @@ def _relax(figure: Figure, series: list[_Series], report: Data) -> None:
     for one in series:
         for run in one.data["runs"]:
             axes.plot(run["step"], _positive(run["largest_force"]), color=one.colour, linewidth=one.width)
-    axes.axhline(report["settings"]["relax_fmax"], color="#b42318", linestyle="--")
+    axes.axhline(report["settings"]["relax_fmax"], **_LIMIT_LINE)
     axes.set(title="Largest force (eV/Å) in each replicate; dashed: the tolerance", xlabel="step", yscale="log")
 
 

@@ -1,26 +1,26 @@
 """A report's tables and sentences, as plain text that each view escapes in its own way."""
 
 import re
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tripet.validate.documents import Data
 
+SCOPE = "These verdicts judge the arithmetic, not the model: they do not say how well it describes real matter."
 
-@dataclass(frozen=True)
-class Cell:
+
+class Cell(NamedTuple):
     text: str
     status: str = ""
     note: str = ""
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     header: list[str]
     rows: list[list[Cell]]
 
 
 def number(value: float) -> str:
-    """Three digits, and all that matter of a count or a total energy."""
+    """Three significant digits, but every digit before the point of a number under a million."""
     if value == round(value) and abs(value) < 1e6:
         return f"{value:,.0f}"
     if not 0.01 <= abs(value) < 1e6:
@@ -29,8 +29,8 @@ def number(value: float) -> str:
 
 
 def label(report: Data, name: str) -> str:
-    tags = ["baseline"] * (name == report["baseline"]) + ["emulated"] * report["calculators"][name]["emulated"]
-    return f"{name} ({', '.join(tags)})" if tags else name
+    tags = {"baseline": name == report["baseline"], "emulated": report["calculators"][name]["emulated"]}
+    return f"{name} ({', '.join(filter(tags.get, tags))})" if any(tags.values()) else name
 
 
 def headline(report: Data) -> str:
@@ -86,7 +86,7 @@ def status_table(report: Data) -> Table:
         for check, section in report["checks"].items()
     ]
     for column, claim in enumerate(verdicts.header[1:], 1):
-        rows.append([Cell(claim), *(replace(row[column], note="") for row in verdicts.rows)])
+        rows.append([Cell(claim), *(row[column]._replace(note="") for row in verdicts.rows)])
     return Table(["", *(label(report, name) for name in names)], rows)
 
 
@@ -111,7 +111,7 @@ def _finding_cell(finding: Data) -> Cell:
 
 def markdown(report: Data) -> str:
     tables = {"Verdicts": status_table(report)} | {check: check_table(report, check) for check in report["checks"]}
-    lines = [_escaped(headline(report))]
+    lines = [_escaped(headline(report)), "", SCOPE]
     for title, table in tables.items():
         rows = [list(map(_escaped, table.header)), ["---"] * len(table.header)]
         rows += [list(map(_markdown_cell, row)) for row in table.rows]

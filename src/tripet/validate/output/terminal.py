@@ -6,7 +6,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tripet.validate.documents import Data
-from tripet.validate.output.tables import describe, headline, status_table
+from tripet.validate.output.tables import SCOPE, describe, headline, status_table
 
 _STYLES = {"pass": "green", "fail": "bold red", "inconclusive": "yellow", "slower": "yellow"}
 
@@ -27,4 +27,5 @@ def show(report: Data, console: Console) -> None:
                 finding = next(one for one in result["findings"] if one["status"] == status)
                 line = Text.assemble((status, _STYLES[status]), f" {name}, {check}, {describe(finding)}")
                 console.print(line, soft_wrap=True)
+    console.print(Text(SCOPE), soft_wrap=True)
     console.print(Text(headline(report), "bold"), soft_wrap=True)
