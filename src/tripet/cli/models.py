@@ -67,6 +67,13 @@ def _describe(model: str) -> None:
         # An energy has one scale for all elements. Fine-tuning needs it to start from this model's forces.
         **{f"scale of {name}": checkpoint.targets[name].scales[0].item() for name in energies},
     }
+    if tuning := checkpoint.tuning:
+        facts |= {
+            "tuned from": tuning.base_name,
+            "base fingerprint": tuning.base_fingerprint,
+            "tuning method": tuning.method,
+            "tuned on elements": " ".join(chemical_symbols[number] for number in tuning.elements),
+        }
     for name, value in (facts | vars(checkpoint.hypers)).items():
         print(f"{name:27} {value}")
 
