@@ -47,7 +47,7 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     file = _file("pet", checkpoint, {"model_hypers": hypers, "dataset_info": dataset}, _state(checkpoint))
     if tuning := checkpoint.tuning:
         file[TUNING_KEY] = asdict(tuning) | {"version": TUNING_VERSION, "elements": list(map(int, tuning.elements))}
-    tensors, members = {}, {}
+    tensors, members = dict[str, Tensor](), {}
     for target in checkpoint.targets:
         tensors |= llpr.upgraded(checkpoint.llpr, target)
         if (ensemble := tensors.get(llpr.ensemble_name(target))) is not None:

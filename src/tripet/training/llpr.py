@@ -68,6 +68,6 @@ def _batches(potential: Potential, structures: Iterable[Atoms]) -> Iterator[tupl
     request = Request(gradients=False, features="energy")
     for group in potential._groups(structures, len):
         results = potential._engine.results(list(map(Structure.of, group)), request)
-        features = np.stack([np.sum(result.features, axis=0, dtype=np.float64) for result in results])
+        features = np.stack([np.asarray(result.features, np.float64).sum(axis=0) for result in results])
         sizes = np.array([[len(atoms)] for atoms in group])
         yield torch.from_numpy(features), np.array([result.energy for result in results]), torch.from_numpy(sizes)
