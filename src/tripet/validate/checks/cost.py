@@ -96,10 +96,10 @@ def _whole_step_gain(evidence: Evidence) -> Finding:
     else:
         status = Status.SLOWER if most < 1 / _NO_CLEAR_GAIN else Status.INCONCLUSIVE
     gain, note = theirs["step_seconds"] / ours["step_seconds"], f"between {least:.2f} and {most:.2f}"
-    note += "; more --timed-steps, on an idle machine, would narrow that" if status == Status.INCONCLUSIVE else ""
-    # Where the mean shows no gain, a longer timing would most likely show none either.
-    may_pass = status == Status.INCONCLUSIVE and gain >= max(required, _NO_CLEAR_GAIN)
-    remedy = {"timed_steps": 10 * evidence.plan.settings.timed_steps} if may_pass else {}
+    remedy = {}
+    if status == Status.INCONCLUSIVE and most >= max(required, _NO_CLEAR_GAIN):
+        note += "; more --timed-steps, on an idle machine, would narrow that"
+        remedy = {"timed_steps": 10 * evidence.plan.settings.timed_steps}
     return Finding(WHOLE_STEP_GAIN, gain, "×", status, Claim.SPEED, required or None, note=note, remedy=remedy)
 
 
