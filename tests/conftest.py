@@ -20,6 +20,11 @@ def own_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
+def pytest_collection_modifyitems(items):
+    """The compilations take longest, so they start first, and no worker is left alone with them at the end."""
+    items.sort(key=lambda item: item.path.name != "test_compilation.py")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -1,5 +1,7 @@
 """The fused step on whatever can run it here: a GPU, or else Triton's interpreter."""
 
+from importlib.util import find_spec
+
 import torch
 
 import tripet
@@ -23,3 +25,25 @@ def load_fused(model, precision="fp16x3", checked=DEVICE.type == "cuda", **optio
     """In the interpreter, the check on first use would take longer than the tests themselves."""
     kind = _FusedPotential if checked else _UncheckedPotential
     return kind(open_checkpoint(model), Options(precision=precision, **options))
+
+
+def patch_once_per_launch():
+    """The interpreter patches `tl` again at every call of a device function, which takes half of its time."""
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def launch_afresh(*arguments, **options):
+        patched.clear()
+        return launch(*arguments, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
+if DEVICE.type == "cpu" and find_spec("triton"):
+    patch_once_per_launch()
