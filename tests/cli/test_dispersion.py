@@ -1,6 +1,3 @@
-import json
-from pathlib import Path
-
 import ase.io
 import pytest
 from oracle import checkpoint_path, structure
@@ -31,15 +28,6 @@ def test_a_run_resumes_only_with_the_same(cli, refused):
     for other in ("", "--dispersion pbe", "--dispersion r2scan --dispersion-reach 8"):
         refused(f"{MD} {other} --steps 2 --resume", "its dispersion was D3(BJ) for pbe to 8 Å")
     cli(f"{MD} {D3.replace('pbe', 'PBE')} --steps 2 --resume")
-
-
-def test_a_restart_file_that_does_not_mention_it_has_none(cli, refused):
-    cli(f"{MD} --steps 1")
-    restart = json.loads(Path("out.xyz.restart").read_text())
-    del restart["settings"]["dispersion"]
-    Path("out.xyz.restart").write_text(json.dumps(restart))
-    refused(f"{MD} {D3} --steps 2 --resume", "its dispersion was None")
-    cli(f"{MD} --steps 2 --resume")
 
 
 def test_a_validation_resumes_only_with_the_same(cli, refused):

@@ -104,10 +104,10 @@ def test_a_terminal_gets_a_progress_bar(cli, crystal, monkeypatch, command):
     ],
 )
 def test_workers_write_what_one_process_does(cli, mixture, monkeypatch, command):
-    monkeypatch.setattr("tripet.runs.batches.PARCEL_ATOMS", 20)
+    monkeypatch.setattr("tripet.runs.batches.CHUNK_ATOMS", 20)
     cli(f"{command} -o out.xyz")
     alone = {path: path.read_bytes() for path in Path().iterdir()}
-    module = "dynamics" if command.startswith("md") else "opening"
+    module = "trajectories" if command.startswith("md") else "opening"
     monkeypatch.setattr(f"tripet.runs.{module}.worker_count", lambda *_: 2)
     cli(f"{command} -o out.xyz --overwrite")
     assert {path: path.read_bytes() for path in Path().iterdir()} == alone

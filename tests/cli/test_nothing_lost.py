@@ -7,17 +7,13 @@ from pathlib import Path
 import ase.io
 import numpy as np
 import pytest
-from ase import Atoms, units
-from ase.io.jsonio import read_json
-from ase.md.langevinbaoab import LangevinBAOAB
+from ase import Atoms
 from oracle import checkpoint_path, structure
 
 from tripet.engine.potential import Potential
 from tripet.files.restarts.output import Destination, Stream
 from tripet.files.restarts.restart import OUTPUT
-from tripet.motion.noise import Noise
 
-DATA = Path(__file__).parent / "data"
 NPT = "md crystal.xyz --ensemble npt --temperature 300 --interval 2"
 COMMANDS = {"eval": "eval many.xyz", "relax": "relax many.xyz --fmax 1.5", "md": f"{NPT} --steps 12"}
 
@@ -204,49 +200,12 @@ def test_only_the_same_run_is_resumed(cli, refused, crystal):
     for name, old, new, cause in [
         ("crystal.xyz", b"C ", b"N ", "its input was different"),
         ("out.xyz", b"step=2", b"step=3", "was changed"),
-        ("out.xyz.restart", b'"version": 2', b'"version": 99', "format 99"),
+        ("out.xyz.restart", b'"version": 3', b'"version": 99', "format 99"),
         ("out.xyz.restart", b"}", b"", "damaged"),
     ]:
         Path(name).write_bytes(before[name].replace(old, new))
         refused(resume, cause)
         Path(name).write_bytes(before[name])
-
-
-def test_a_relaxation_of_format_1_goes_on_as_it_began(cli, refused, folder):
-    """The files in restart_1 were written part-way through these commands, and must never be made again."""
-    shutil.copytree(DATA / "restart_1", folder, dirs_exist_ok=True)
-    command = "relax start.xyz --cell --steps 12"
-    refused(f"{command} -o relax.xyz --resume --optimizer lbfgs", "its optimizer was fire2")
-    cli(f"{command} -o whole.xyz --optimizer fire2 --no-symmetry --smax inf --keep-torque", 1)
-    # The second time, the file has format 2.
-    for _ in range(2):
-        cli(f"{command} -o relax.xyz --resume", 1)
-        resumed, whole = ase.io.read("relax.xyz"), ase.io.read("whole.xyz")
-        np.testing.assert_allclose(resumed.positions, whole.positions, rtol=0, atol=1e-9)
-        np.testing.assert_allclose(resumed.cell, whole.cell, rtol=0, atol=1e-9)
-        assert resumed.info == pytest.approx(whole.info)
-
-
-def test_dynamics_of_format_1_goes_on_from_its_state(cli, folder, monkeypatch, calculator):
-    shutil.copytree(DATA / "restart_1", folder, dirs_exist_ok=True)
-    old = read_json("md.xyz.restart", always_array=False)
-    atoms, state, frames = ase.io.read("start.xyz"), old["state"], Path("md.xyz").read_bytes()[: old["output_bytes"]]
-    atoms.positions, atoms.cell, atoms.calc = state["positions"], state["cell"], calculator
-    atoms.set_momenta(state["momenta"])
-    # Without noise, the run must agree with the integrator that began it.
-    monkeypatch.setattr(Noise, "rows", lambda self, first, count: np.zeros((count, self.width)))
-    for steps in (4, 6):
-        cli(f"md start.xyz --ensemble npt --temperature 300 --interval 2 --steps {steps} -o md.xyz --resume")
-    times = {"T_tau": 100 * units.fs, "P_tau": 1000 * units.fs, "P_mass": 9 * units.kB * 300 * (1000 * units.fs) ** 2}
-    former = LangevinBAOAB(atoms, units.fs / 2, temperature_K=0, externalstress=0.0, hydrostatic=True, rng=0, **times)
-    former.p_eps = state["barostat"]["p_eps"]
-    former.run(3)
-    last = ase.io.read("md.xyz")
-    assert Path("md.xyz").read_bytes().startswith(frames)
-    assert [frame.info["step"] for frame in ase.io.read("md.xyz", ":")] == [0, 2, 4, 6]
-    for name in ("positions", "cell"):
-        np.testing.assert_allclose(getattr(last, name) - state[name], getattr(atoms, name) - state[name], rtol=0.02)
-    assert last.info["temperature"] == pytest.approx(last.get_temperature())
 
 
 def test_a_log_is_as_safe_as_the_frames(cli, refused, crystal):

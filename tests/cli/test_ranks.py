@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tripet.runs.rounds import share_out
+from tripet.runs.driver import assign_ranks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface as Linux does")
 MD = "md crystal.xyz --ensemble npt --temperature 300 --interval 2"
@@ -53,7 +53,7 @@ def assert_same_frames():
 @given(st.lists(st.integers(1, 100), max_size=30), st.integers(1, 5))
 def test_shares_are_complete_and_balanced(sizes, ranks):
     sizes, loads = np.array(sizes, dtype=int), [0] * ranks
-    shares = share_out(sizes, loads)
+    shares = assign_ranks(sizes, loads)
     assert sorted(np.concatenate(shares)) == list(range(len(sizes)))
     assert loads == [sizes[share].sum() for share in shares]
     assert all(load - min(loads) <= sizes[share].min() for load, share in zip(loads, shares, strict=True) if load)

@@ -185,7 +185,7 @@ def test_bad_structures_cost_no_others():
 def test_the_optimiser_running_out_of_memory_costs_no_other_structures(monkeypatch, method):
     def short_of_memory(optimizer, *arguments):
         result = original(optimizer, *arguments)
-        if len(optimizer._forces) > 60:
+        if len(optimizer._state.forces) > 60:
             raise torch.OutOfMemoryError
         return result
 

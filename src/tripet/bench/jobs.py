@@ -32,10 +32,11 @@ from tripet.files.reading.structures import read_structure
 from tripet.files.restarts.output import Destination
 from tripet.motion.settings import MDSettings, RelaxSettings
 from tripet.runs.batches import run_batches
-from tripet.runs.digests import Digests
-from tripet.runs.dynamics import RunOptions, run_dynamics
+from tripet.runs.derived import DerivedFiles
+from tripet.runs.dynamics import run_dynamics
 from tripet.runs.opening import open_session
 from tripet.runs.session import Session
+from tripet.runs.trajectories import RunOptions
 from tripet.structures.packing import pack
 
 _DISTINCT = 4000
@@ -126,7 +127,7 @@ def _run(job: Job, frames: list[str], model: dict[str, Any], folder: str) -> tup
         if isinstance(settings, MDSettings):
             run_dynamics(session, settings, job.count, RunOptions(log=Path(folder) / "log.csv" if job.logs else None))
         else:
-            run_batches(session, settings, Digests())
+            run_batches(session, settings, DerivedFiles())
     return time.perf_counter() - start, session, workers
 
 

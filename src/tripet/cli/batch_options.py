@@ -25,7 +25,7 @@ def run_batch_command(arguments: argparse.Namespace, settings: RelaxSettings | N
         arguments, arguments.table, plot, export=arguments.export and (arguments.export, kind)
     ) as session:
         from tripet.runs.batches import run_batches
-        from tripet.runs.digests import Digests
+        from tripet.runs.derived import DerivedFiles
 
-        digests = Digests(arguments.table, arguments.export, kind, plot)
-        return run_batches(session, settings, digests)
+        derived = DerivedFiles(arguments.table, arguments.export, kind, plot)
+        return run_batches(session, settings, derived)

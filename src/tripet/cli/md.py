@@ -55,7 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
     check_suffix(arguments.log, ".csv")
     check_suffix(arguments.plot, *PLOT_SUFFIXES)
     with start_session(arguments, arguments.plot, log=arguments.log) as session:
-        from tripet.runs.dynamics import RunOptions, run_dynamics
+        from tripet.runs.dynamics import run_dynamics
+        from tripet.runs.trajectories import RunOptions
 
         options = RunOptions(bool(arguments.each_frame), arguments.log, arguments.log_interval, arguments.plot)
         return run_dynamics(session, settings, arguments.steps, options)

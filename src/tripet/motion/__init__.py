@@ -1,1 +1,1 @@
-"""Optimisers, integrators and constraints, on tensors, for a whole batch."""
+"""Optimisers and integrators, written once in torch for a whole batch of structures."""

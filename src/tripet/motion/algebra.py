@@ -12,15 +12,16 @@ _PIECE = 128
 
 
 class Segments:
-    """Consecutive runs of rows, in tensors of fixed size. Rows after the last run belong to no sum."""
+    """Divides `rows` rows into at most `count` consecutive segments. Rows after the last belong to no sum."""
 
     def __init__(self, rows: int, count: int, device: torch.device) -> None:
+        self.rows, self.count = rows, count
         self.owners = torch.zeros(rows, dtype=torch.int64, device=device)
         self._piece_starts = torch.zeros(rows // _PIECE + count + 1, dtype=torch.int64, device=device)
         self._first_pieces = torch.zeros(count + 1, dtype=torch.int64, device=device)
 
     def cut(self, sizes: np.ndarray) -> None:
-        """Set the lengths of the runs."""
+        """Set the lengths of the segments."""
         owners = np.repeat(np.arange(len(sizes)), sizes)
         places = np.arange(len(owners)) - (np.cumsum(sizes) - sizes)[owners]
         first_pieces = np.cumsum(np.append(0, -(-sizes // _PIECE)))
@@ -32,15 +33,15 @@ class Segments:
         return self._reduce(rows, "sum")
 
     def max(self, rows: Tensor) -> Tensor:
-        """At least zero."""
+        """Each segment's largest value, or zero if that is larger."""
         return self._reduce(rows, "max")
 
     def spread(self, values: Tensor) -> Tensor:
-        """Each run's value, for each of its rows."""
+        """Repeat each segment's value for each of its rows."""
         return values.index_select(0, self.owners)
 
     def transform(self, vectors: Tensor, matrices: Tensor) -> Tensor:
-        """Each row times its run's matrix."""
+        """Multiply each row by its segment's matrix."""
         return times(vectors, self.spread(matrices))
 
     def _reduce(self, rows: Tensor, how: str) -> Tensor:
@@ -50,7 +51,7 @@ class Segments:
 
 
 class EvenSegments(Segments):
-    """Runs of one length that fill the tensors, which takes fewer kernels."""
+    """Segments of one length that fill the tensors. They take fewer kernels."""
 
     def sum(self, rows: Tensor) -> Tensor:
         return self._grouped(rows).sum(1)
@@ -59,11 +60,11 @@ class EvenSegments(Segments):
         return times(self._grouped(vectors), matrices[:, None]).flatten(0, 1)
 
     def _grouped(self, rows: Tensor) -> Tensor:
-        return rows.unflatten(0, (len(self._first_pieces) - 1, -1))
+        return rows.unflatten(0, (self.count, -1))
 
 
 def times(vectors: Tensor, matrices: Tensor) -> Tensor:
-    """Row vectors times their own matrices. A batched product of so many tiny ones is slower."""
+    """Multiply each row vector by its own matrix. `torch.bmm` is slower on so many tiny ones."""
     return (vectors[..., None] * matrices).sum(-2)
 
 
@@ -76,7 +77,7 @@ def trace(matrices: Tensor) -> Tensor:
 
 
 def inverse(matrices: Tensor) -> Tensor:
-    """Of (B, 3, 3), by cofactors: torch's own waits for the device."""
+    """Invert (B, 3, 3) by cofactors, because torch's own inverse waits for the device."""
     cofactors = torch.linalg.cross(matrices.roll(-1, 1), matrices.roll(-2, 1))
     return cofactors.mT / (matrices[:, 0] * cofactors[:, 0]).sum(1)[:, None, None]
 
@@ -93,9 +94,9 @@ def fill(target: Tensor, head: np.ndarray, rest: float = 0) -> None:
 
 
 def download(tensors: dict[str, Tensor]) -> dict[str, np.ndarray]:
-    """Copies, for one wait on the device."""
+    """Copy the tensors to the host, waiting for the device only once."""
     copies = {name: tensor.to("cpu", non_blocking=True, copy=True) for name, tensor in tensors.items()}
     for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
         torch.cuda.current_stream(device).synchronize()
-    # Once more, because pinned memory is scarce and these may be kept.
+    # The copies are in pinned memory, which is scarce, so the caller gets ordinary ones to keep.
     return {name: copy.numpy().copy() for name, copy in copies.items()}

@@ -1,7 +1,7 @@
 """The random numbers of thermostats and barostats, drawn on the host for many steps at once.
 
 They are a function of a replica's key and the step, so a restart needs no generator's state, and neither the device
-nor the lengths of the runs change them.
+nor the length of a round changes them.
 """
 
 from functools import lru_cache
@@ -9,11 +9,11 @@ from functools import lru_cache
 import numpy as np
 from ase import units
 
+from tripet.motion.columns import Columns
 from tripet.motion.settings import MDSettings
-from tripet.motion.table import Table
 
 _BLOCK = 16
-"""The steps that share one seeding of a generator."""
+"""The number of steps whose noise comes from one seeding of a generator."""
 
 
 def generator(key: np.ndarray, *counters: int) -> np.random.Generator:
@@ -27,22 +27,22 @@ def thermal_momenta(draws: np.ndarray, masses: np.ndarray, resting: np.ndarray) 
 
 
 def decay(settings: MDSettings, time: float) -> float:
-    """What a friction with this time scale leaves of a momentum after one step."""
+    """The fraction of a momentum that a friction with this time scale leaves after one step."""
     return float(np.exp(-settings.timestep / time))
 
 
 class Noise:
     """Each step has one row: the thermostat's `thermostat_width` numbers, then nine for each piston."""
 
-    def __init__(self, replicas: Table, settings: MDSettings) -> None:
-        self._replicas, self._settings = [replica.columns for replica in replicas.split()], settings
+    def __init__(self, replicas: Columns, settings: MDSettings) -> None:
+        self._replicas, self._settings = replicas.split(), settings
         count = len(self._replicas)
         self.thermostat_width = 3 * replicas.atom_count if settings.thermostat == "langevin" else 2 * count
         self.width = self.thermostat_width + 9 * count * (settings.ensemble == "npt")
         self._block = lru_cache(maxsize=2)(self._draw_block)
 
     def rows(self, first: int, count: int) -> np.ndarray:
-        """For the steps that begin at `first`, `first` + 1 and so on."""
+        """The noise for `count` steps, of which the first starts from step `first`."""
         blocks = [self._block(block) for block in range(first // _BLOCK, (first + count - 1) // _BLOCK + 1)]
         return np.concatenate(blocks)[first % _BLOCK :][:count]
 
@@ -57,10 +57,13 @@ class Noise:
                 momenta = thermal_momenta(draws, replica["masses"], replica["resting"]) * replica["movable"]
                 thermostats.append(momenta.reshape(_BLOCK, -1) * np.sqrt((1 - left**2) * energies))
             else:
-                # What one degree of freedom adds to the root of the kinetic energy, and the others to the energy.
-                share = (1 - left) * energies / 2
-                thermostats.append(random.standard_normal((_BLOCK, 1)) * np.sqrt(share))
-                thermostats.append(2 * random.standard_gamma((replica["freedom"] - 1) / 2, (_BLOCK, 1)) * share)
+                # The noise of one degree of freedom adds to the root of the kinetic energy. That of the rest is a
+                # sum of squares, which adds to the energy itself.
+                variance = (1 - left) * energies / 2
+                thermostats.append(random.standard_normal((_BLOCK, 1)) * np.sqrt(variance))
+                thermostats.append(
+                    2 * random.standard_gamma((replica["degrees_of_freedom"] - 1) / 2, (_BLOCK, 1)) * variance
+                )
             if settings.ensemble == "npt":
                 kept = decay(settings, settings.barostat_time)
                 pistons.append(random.standard_normal((_BLOCK, 9)) * np.sqrt((1 - kept**2) * energies))

@@ -4,30 +4,30 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from tripet.motion.residents import Seen
+from tripet.motion.single_point import StepResults
 
 MAX_MOVE = 0.2
-"""In Å."""
+"""The longest move in one step, in Å."""
 
 
 class Move(NamedTuple):
-    """An optimiser's answer for the structures that were in a force call. The rest of it means nothing."""
+    """An optimiser's answer for each structure. It means nothing for those that were not in the force call."""
 
     accepted: Tensor
-    """Whether the geometry just computed replaces the kept one."""
-    settled: Tensor
-    """Whether the call ends a step, so that the relaxation may end here."""
+    """Whether the trial geometry becomes the accepted one."""
+    ends_step: Tensor
+    """Whether the force call completes a step, so that the relaxation may end here."""
     stuck: Tensor
     """Whether no move is left to try."""
     failed: Tensor
-    """Whether the call was flagged, and there is no backing off from that."""
+    """Whether the force call was flagged, and the optimiser cannot step back from it."""
     shift: Tensor
-    """Of the coordinates, from the kept geometry to the next one."""
+    """The change of the coordinates from the accepted geometry to the next trial."""
 
 
 class Optimizer(Protocol):
-    def cell_scales(self, sizes: Tensor) -> Tensor:
-        """In Å: what a cell's deformation is multiplied by, to give its coordinates."""
+    def cell_scales(self) -> Tensor:
+        """The lengths, in Å, that multiply the cells' deformations to give their coordinates."""
 
-    def advance(self, forces: Tensor, enthalpy: Tensor, seen: Seen, is_first: Tensor) -> Move:
-        """It changes the state of the active structures only."""
+    def advance(self, forces: Tensor, enthalpy: Tensor, call: StepResults, is_first: Tensor) -> Move:
+        """Choose the next move. It changes the state of the active structures only."""

@@ -12,222 +12,203 @@ from tripet.engine.potential import Potential
 from tripet.errors import OutOfMemoryError
 from tripet.host_memory import is_allocation_failure
 from tripet.motion.algebra import download
-from tripet.motion.host import HostConstraints
-from tripet.motion.relaxation import Relaxation, SinglePoint
-from tripet.motion.residents import Residents, Room
-from tripet.motion.results import extras_of
+from tripet.motion.columns import NOTHING, Columns
+from tripet.motion.host import Loops
+from tripet.motion.relaxation import Relaxation
 from tripet.motion.settings import RelaxSettings
-from tripet.motion.systems import system_of, table_of
-from tripet.motion.table import NOTHING, Table
+from tripet.motion.single_point import Capacity, SinglePoint
+from tripet.motion.state import columns_of, system_of
 
-MOST_BATCH_ATOMS = 16_384
-"""Enough to fill a GPU. A larger batch would leave more of it idle at the end of a job."""
-
-_ROUND_STEPS = 8
-_ROUND_ATOMS = 2**19
-"""Large structures have shorter rounds, so that a signal does not wait long."""
+_MOST_BATCH_ATOMS = 16_384
+"""This fills a GPU. A larger batch would leave more of it idle at the end of a job."""
+_ROUND_STEPS, _ROUND_ATOMS = 8, 2**19
+"""The most steps in a round, and the most atoms over all its steps, so that a signal does not wait long."""
 _RESERVE = 1.5
-"""The device holds this many batches, so that it has replacements for those that finish during a round."""
+"""The device holds this many batches, so that it has replacements for the structures that finish during a round."""
 
 
-class Harvest(NamedTuple):
-    results: Table
-    """Of the structures that have finished, by their `index`."""
+class Finished(NamedTuple):
+    results: Columns
     problems: dict[int, str]
-    """Why others have none."""
+    """By index: why the other structures that have finished have no results."""
 
 
 class Pool:
-    """A round is `admit`, `start`, `wait` and `collect`. On a GPU the host is free until `wait`, and may `add`.
+    """It relaxes structures or, without settings, gives each one force call.
 
-    Without settings, each structure gets one force call.
+    A round is `admit`, `start`, `wait` and `collect`. On a GPU the host is free until `wait`, and may `add`.
     """
 
     def __init__(self, potential: Potential, settings: RelaxSettings | None) -> None:
         self._potential, self._settings = potential, settings
-        self._limit = self._full_limit = max(min(potential.batch_atoms, MOST_BATCH_ATOMS), 1)
-        self._waiting: deque[Table] = deque()
-        self._hosted: dict[int, Atoms] = {}
-        self._residents: Residents | None = None
-        self._staying = np.zeros(0, dtype=np.int64)
-        self._host: HostConstraints | None = None
+        self._batch_atoms = self._full_batch_atoms = max(min(potential.batch_atoms, _MOST_BATCH_ATOMS), 1)
+        self._waiting: deque[Columns] = deque()
+        self._constrained: dict[int, Atoms] = {}
+        self._method: SinglePoint | None = None
+        self._staying = NOTHING.sizes
+        """The places of the unfinished structures on the device."""
         self._shortage: str | None = None
-        self._refused: dict[int, str] = {}
-        self._is_running = self._broke_off = False
+        """The message of a failure to get memory that has not been dealt with yet."""
+        self._problems: dict[int, str] = {}
+        self._is_running = self._step_was_cut_short = False
 
     @property
     def load(self) -> int:
-        """The atoms that it holds. A structure with none counts as one."""
-        held = [table.sizes for table in self._waiting]
-        if self._residents:
-            held.append(self._residents.roster.sizes[self._staying])
-        return len(self._refused) + sum(int(np.maximum(sizes, 1).sum()) for sizes in held)
+        """The number of atoms that it holds, on the device or waiting. An empty structure counts as one."""
+        held = [self._staying_sizes, *(part.sizes for part in self._waiting)]
+        return len(self._problems) + sum(int(np.maximum(sizes, 1).sum()) for sizes in held)
 
     @property
-    def appetite(self) -> int:
-        """The load with which it will not run short in the next round. The first one waits for no more than fits."""
-        return (2 if self._residents else 1) * self._capacity + 1
+    def wanted_load(self) -> int:
+        """Enough to refill the device after a round. Before the first round, it is only enough to fill it."""
+        return (2 if self._method else 1) * self._held_atoms + 1
 
-    def add(self, starts: Table, structures: Sequence[Atoms]) -> None:
-        """`starts` has an `index` for each structure, and what `single_point_start` or `relaxation_start` gives.
-
-        `structures` may be empty, if none is `hosted` and the model takes no charge or spin.
-        """
-        self._waiting.append(table_of(structures).updated(starts) if structures else starts)
-        for place in np.flatnonzero(starts.per_structure.get("hosted", ())).tolist():
-            self._hosted[starts.per_structure["index"][place]] = structures[place]
+    def add(self, starts: Columns, structures: Sequence[Atoms]) -> None:
+        """`structures` may be empty, if no constraint needs the host and the model takes no charge or spin."""
+        unused = Columns({}, dict.fromkeys(("charges", "spins"), np.zeros(len(starts))))
+        self._waiting.append((columns_of(structures) if structures else unused).updated(starts))
+        for place in np.flatnonzero(starts.per_structure.get("needs_host", ())).tolist():
+            self._constrained[starts["index"][place]] = structures[place]
 
     def admit(self) -> None:
         """Give the places of the finished structures to those that wait."""
-        residents, staying = self._residents, self._staying
-        held = residents.roster.sizes[staying] if residents else staying
-        newcomers = self._take_waiting(held)
-        sizes = np.append(held, newcomers.sizes)
+        newcomers = self._take_waiting()
+        sizes = np.concatenate([self._staying_sizes, *(part.sizes for part in newcomers)])
         if not len(sizes):
             return
-        if not (residents and self._suits(residents.room, sizes)):
-            newcomers = Table.join([residents.read(staying), newcomers]) if residents else newcomers
-            del residents
-            self._vacate()
+        if not (self._method and self._suits(self._method.capacity, sizes)):
+            newcomers = [self._method.state.read(self._staying), *newcomers] if self._method else newcomers
+            self._free_device()
             with self._noting_shortage():
-                return self._build(newcomers)
-            self._back_off(newcomers, self._room_for(sizes))
-        elif len(staying) < len(residents.roster.sizes) or len(newcomers.sizes):
-            self._rearrange(residents, newcomers)
+                return self._build(newcomers, self._capacity_for(sizes))
+            self._halve(newcomers, self._capacity_for(sizes))
+        elif len(self._staying) < len(self._method.state.on_host) or newcomers:
+            self._method.load(newcomers, self._staying, self._constrained)
+            self._staying = np.arange(len(sizes))
 
-    def start(self, should_stop: Callable[[], object] = bool) -> None:
-        """`should_stop` is asked between steps, where the host takes them."""
-        if not ((residents := self._residents) and len(self._staying)):
+    def start(self, should_stop: Callable[[], object]) -> None:
+        """Begin a round. A GPU's steps are only queued. Others are taken here, and `should_stop` is asked between."""
+        if not ((method := self._method) and len(self._staying)):
             return
-        self._is_running = True
-        steps = int(np.clip(_ROUND_ATOMS // residents.room.batch_atoms, 1, _ROUND_STEPS)) if self._settings else 1
+        self._is_running, loop = True, self._loops.choose(method.constraints)
+        steps = int(np.clip(_ROUND_ATOMS // method.capacity.batch_atoms, 1, _ROUND_STEPS)) if self._settings else 1
         with self._noting_shortage():
-            if residents.device.type == "cuda" and not self._host:
-                return self._loop.start(steps)
+            if self._potential.device.type == "cuda" and not method.constraints:
+                return loop.start(steps)
             for _ in range(steps):
-                if self._host:
-                    self._method.step(lambda: self._potential.compute(residents.system))
-                    residents.finished[list(self._host.problems)] = True
-                else:
-                    self._loop.run(1)
-                if should_stop() or residents.finished.all():
+                loop.run(1)
+                if should_stop() or method.status.finished.all():
                     break
 
     def wait(self) -> None:
-        if self._is_running:
+        if self._method and self._is_running:
             with self._noting_shortage():
-                self._loop.wait()
+                self._loops.choose(self._method.constraints).wait()
 
-    def collect(self) -> Harvest:
-        residents = self._residents
-        if not (residents and self._is_running):
-            return Harvest(NOTHING, self._take_refused())
-        self._is_running, indices = False, residents.roster.per_structure["index"]
-        status = download({"finished": residents.finished[: len(indices)], "flags": residents.flags[: len(indices)]})
-        flagged = np.flatnonzero(status["flags"]).tolist()
-        problems = {place: self._explain(place, status["flags"][place]) for place in flagged}
-        problems |= self._host.problems if self._host else {}
-        status["finished"][list(problems)] = True
-        self._staying, done = np.flatnonzero(~status["finished"]), np.flatnonzero(status["finished"])
-        results = residents.read(np.setdiff1d(done, list(problems)) if problems else done, self._method.results)
-        if self._shortage:
-            unfinished = residents.read(self._staying)
-            if self._broke_off:
-                # The step may be half taken, so the optimiser begins anew from where the structure is.
-                unfinished.per_structure.pop("calls", None)
-            self._back_off(unfinished, residents.room)
-        for index in indices[done] if self._hosted else ():
-            self._hosted.pop(index, None)
-        return Harvest(results, {int(indices[at]): why for at, why in problems.items()} | self._take_refused())
+    def collect(self) -> Finished:
+        results = self._end_round(self._method) if self._method and self._is_running else NOTHING
+        problems, self._problems = self._problems, {}
+        return Finished(results, problems)
 
-    def under_way(self, *names: str) -> Table:
-        """After `collect`: these columns of the unfinished residents, or else all that their steps have changed."""
-        if not (self._residents and self._settings):
+    def under_way(self, *names: str) -> Columns:
+        """After `collect`: these columns of the unfinished relaxations, or else all that resuming them needs."""
+        if not (self._method and self._settings):
             return NOTHING
-        return self._residents.read(self._staying, names or self._residents.changing)
+        return self._method.state.read(self._staying, names or self._method.state.saved_names)
 
     @property
-    def _capacity(self) -> int:
-        return int(self._limit * (_RESERVE if self._settings else 1))
+    def _held_atoms(self) -> int:
+        return int(self._batch_atoms * (_RESERVE if self._settings else 1))
 
-    def _take_waiting(self, held: np.ndarray) -> Table:
-        """In order, as many as there is space for. One that is larger than a batch is on its own."""
+    @property
+    def _staying_sizes(self) -> np.ndarray:
+        return (self._method.state.on_host if self._method else NOTHING).sizes[self._staying]
+
+    def _end_round(self, method: SinglePoint) -> Columns:
+        state, indices, self._is_running = method.state, method.state.on_host["index"], False
+        status = download({name: tensor[: len(indices)] for name, tensor in vars(method.status).items()})
+        problems = {}
+        for place in np.flatnonzero(status["flags"]).tolist():
+            system = system_of(state.read(np.array([place])), state.device)
+            problems[place] = self._potential.explain(system, 0, int(status["flags"][place]))
+        problems |= method.constraints.problems if method.constraints else {}
+        self._problems |= {int(indices[place]): reason for place, reason in problems.items()}
+        status["finished"][list(problems)] = True
+        self._staying, done = np.flatnonzero(~status["finished"]), np.flatnonzero(status["finished"])
+        results = state.read(np.setdiff1d(done, list(problems)) if problems else done, method.result_names)
+        if self._shortage:
+            unfinished = state.read(self._staying)
+            if self._step_was_cut_short and "force_calls" in unfinished.names:
+                # The step may be half taken, so the optimiser begins anew from where the structure is.
+                unfinished["force_calls"].fill(0)
+            self._halve([unfinished], method.capacity)
+        for index in indices[done] if self._constrained else ():
+            self._constrained.pop(index, None)
+        return results
+
+    def _take_waiting(self) -> list[Columns]:
+        """Take, in order, as many as there is space for. A structure that is larger than a batch goes alone."""
 
         def weights(sizes: np.ndarray) -> np.ndarray:
-            return np.where(sizes > self._limit, self._capacity, np.maximum(sizes, 1))
+            return np.where(sizes > self._batch_atoms, self._held_atoms, np.maximum(sizes, 1))
 
-        space, taken = self._capacity - weights(held).sum(), [NOTHING]
+        space, taken = self._held_atoms - weights(self._staying_sizes).sum(), []
         while self._waiting:
-            table = self._waiting.popleft()
-            needs = weights(table.sizes).cumsum()
-            if (count := np.searchsorted(needs, space, side="right")) < len(needs):
-                self._waiting.appendleft(table.take(np.arange(count, len(needs))))
-                return Table.join([*taken, table.take(np.arange(count))])
-            taken.append(table)
-            space -= needs.max(initial=0)
-        return Table.join(taken)
+            part = self._waiting.popleft()
+            totals = weights(part.sizes).cumsum()
+            if (count := np.searchsorted(totals, space, side="right")) < len(part):
+                self._waiting.appendleft(part.take(np.arange(count, len(part))))
+                return [*taken, part.take(np.arange(count))] if count else taken
+            taken.append(part)
+            space -= totals.max(initial=0)
+        return taken
 
-    def _suits(self, room: Room, sizes: np.ndarray) -> bool:
-        atoms = max(sizes.sum(), 1)
-        fits = atoms <= room.atoms and len(sizes) <= room.structures and sizes.max() <= room.batch_atoms
-        # The last few of a large job may take thousands of steps, each of which pays for all the room.
-        is_drained = self._settings and not self._waiting and 16 * atoms < room.atoms
-        return fits and not is_drained and (room.batch_atoms <= self._limit or sizes.max() > self._limit)
+    def _suits(self, capacity: Capacity, sizes: np.ndarray) -> bool:
+        atoms, largest = max(sizes.sum(), 1), sizes.max()
+        fits = atoms <= capacity.atoms and len(sizes) <= capacity.structures and largest <= capacity.batch_atoms
+        # The last few structures of a job may take thousands of steps, and each step costs as much as a full one.
+        is_drained = self._settings and not self._waiting and 16 * atoms < capacity.atoms
+        return fits and not is_drained and (capacity.batch_atoms <= self._batch_atoms or largest > self._batch_atoms)
 
-    def _room_for(self, sizes: np.ndarray) -> Room:
+    def _capacity_for(self, sizes: np.ndarray) -> Capacity:
         atoms, count = max(int(sizes.sum()), 1), len(sizes)
-        if self._waiting and sizes.max() <= self._limit:
-            atoms, count = max(self._capacity, atoms), count + count // 4 + 8
-        return Room(max(min(self._limit, atoms), int(sizes.max()), 1), atoms, count)
+        if self._waiting and sizes.max() <= self._batch_atoms:
+            atoms, count = max(self._held_atoms, atoms), count + count // 4 + 8
+        return Capacity(max(min(self._batch_atoms, atoms), int(sizes.max()), 1), atoms, count)
 
-    def _build(self, newcomers: Table) -> None:
-        room, potential = self._room_for(newcomers.sizes), self._potential
-        self._residents = residents = Residents(room, potential.device, extras_of(potential))
-        self._method = Relaxation(residents, self._settings) if self._settings else SinglePoint(residents)
-        self._rearrange(residents, newcomers)
-        residents.gather()  # The loop fits its room for pairs and edges to the system that it finds.
-        self._loop = potential.loop(residents.system, self._method.step, list(residents.changing.values()))
+    def _build(self, newcomers: list[Columns], capacity: Capacity) -> None:
+        potential, settings = self._potential, self._settings
+        method = Relaxation(potential, capacity, settings) if settings else SinglePoint(potential, capacity)
+        method.load(newcomers, self._staying, self._constrained)
+        method.gather()  # The loop sizes its neighbour list for the system that it finds.
+        self._loops = Loops(potential, method.system, method.step, method.state.changing.values())
+        self._method, self._staying = method, np.arange(len(method.state.on_host))
 
-    def _rearrange(self, residents: Residents, newcomers: Table) -> None:
-        residents.rearrange(self._staying, newcomers)
-        self._staying = np.arange(len(residents.roster.sizes))
-        indices = enumerate(residents.roster.per_structure["index"] if self._hosted else ())
-        hosted = {place: self._hosted[index] for place, index in indices if index in self._hosted}
-        self._host = HostConstraints(residents.roster, hosted) if hosted else None
-        self._method.rearrange(self._host)
-
-    def _vacate(self) -> None:
+    def _free_device(self) -> None:
         """Give back the device's memory, before more is asked for."""
-        self._residents, self._host, self._staying = None, None, self._staying[:0]
-        for name in ("_method", "_loop"):
-            vars(self).pop(name, None)
+        self._method, self._staying = None, self._staying[:0]
+        vars(self).pop("_loops", None)
 
-    def _back_off(self, unfinished: Table, room: Room) -> None:
-        """After running out of memory. Halving bounds the repeated work, and ends with the one at fault on its own."""
-        if len(unfinished.sizes) == 1 and room.atoms <= max(unfinished.atom_count, 1):
-            self._refused[unfinished.indices[0]], self._limit = str(self._shortage), self._full_limit
-            self._hosted.pop(unfinished.indices[0], None)
+    def _halve(self, unfinished: list[Columns], capacity: Capacity) -> None:
+        """After running out of memory, go on with half the batch. A structure that fails alone is given up."""
+        unfinished = [part for part in unfinished if part]
+        if sum(map(len, unfinished)) == 1 and capacity.atoms <= max(unfinished[0].atom_count, 1):
+            (index,), self._batch_atoms = unfinished[0].indices, self._full_batch_atoms
+            self._problems[index] = str(self._shortage)
+            self._constrained.pop(index, None)
         else:
-            self._waiting.appendleft(unfinished)
-            self._limit = max(room.batch_atoms // 2, 1)
+            self._waiting.extendleft(reversed(unfinished))
+            self._batch_atoms = max(capacity.batch_atoms // 2, 1)
         self._shortage = None
-        self._vacate()
-
-    def _take_refused(self) -> dict[int, str]:
-        refused, self._refused = self._refused, {}
-        return refused
-
-    def _explain(self, place: int, flags: int) -> str:
-        assert self._residents
-        system = system_of(self._residents.read(np.array([place])), self._potential.device)
-        return self._potential.explain(system, 0, int(flags))
+        self._free_device()
 
     @contextmanager
     def _noting_shortage(self) -> Iterator[None]:
+        """The engine raises `OutOfMemoryError` with the state whole. Any other allocation may fail in mid-step."""
         try:
             yield
         except Exception as error:
-            self._broke_off = not isinstance(error, OutOfMemoryError)
-            if self._broke_off and not is_allocation_failure(error):
+            self._step_was_cut_short = not isinstance(error, OutOfMemoryError)
+            if self._step_was_cut_short and not is_allocation_failure(error):
                 raise
-            self._shortage = f"out of memory on {self._potential.device}" if self._broke_off else str(error)
+            self._shortage = f"out of memory on {self._potential.device}" if self._step_was_cut_short else str(error)

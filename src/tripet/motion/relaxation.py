@@ -1,96 +1,99 @@
-"""One step for all the residents: of a single point, or of a relaxation."""
+"""One step of relaxation for the structures on the device: a force call, a test of convergence, and a move."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Annotated
 
+import numpy as np
 import torch
+from ase import Atoms
 from ase.units import GPa
 from torch import Tensor
 
+from tripet.engine.potential import Potential
 from tripet.motion.algebra import assign
+from tripet.motion.columns import Columns
 from tripet.motion.coordinates import Coordinates
 from tripet.motion.fire2 import Fire2
-from tripet.motion.host import Geometry, HostConstraints
 from tripet.motion.lbfgs import Lbfgs
 from tripet.motion.optimizer import Optimizer
-from tripet.motion.residents import Residents
 from tripet.motion.settings import RelaxSettings
+from tripet.motion.single_point import Capacity, SinglePoint
+from tripet.motion.state import Geometry, Role, per_atom, per_structure
 from tripet.structures.system import Outputs
 
-_OPTIMIZERS: dict[str, Callable[[Residents, Coordinates], Optimizer]] = {"lbfgs": Lbfgs, "fire2": Fire2}
+
+@dataclass
+class Accepted:
+    """The latest geometry that the optimiser accepted, which the results describe."""
+
+    positions: Annotated[Tensor, per_atom("accepted_positions", 3)]
+    cells: Annotated[Tensor, per_structure("accepted_cells", 3, 3)]
+    fmax: Annotated[Tensor, per_structure("fmax")]
+    converged: Annotated[Tensor, per_structure("converged", dtype=torch.bool)]
+    steps: Annotated[Tensor, per_structure("relax_steps", dtype=torch.int64)]
+    force_calls: Annotated[Tensor, per_structure("force_calls", dtype=torch.int64)]
 
 
-class SinglePoint:
-    def __init__(self, residents: Residents) -> None:
-        self._residents, self.results = residents, residents.results
+class Relaxation(SinglePoint):
+    """`geometry` is the trial geometry, at which the next force call is made."""
 
-    def rearrange(self, host: HostConstraints | None) -> None:
-        """Constraints do not bear on a single point."""
+    def __init__(self, potential: Potential, capacity: Capacity, settings: RelaxSettings) -> None:
+        super().__init__(potential, capacity)
+        self._settings, self._accepted = settings, self.state.add(Accepted, Role.HISTORY)
+        self.result_names += ["accepted_positions", "accepted_cells", "converged", "relax_steps", "fmax"]
+        self._coordinates = Coordinates(self.state, self.geometry, self._composition.sizes, settings)
+        optimizer = Fire2 if settings.optimizer == "fire2" else Lbfgs
+        self._optimizer: Optimizer = optimizer(self.state, self._coordinates)
 
-    def step(self, compute: Callable[[], Outputs]) -> None:
-        seen = self._residents.compute(compute)
-        self._residents.keep(seen, seen.active)
-        self._residents.finished |= seen.active
-
-
-class Relaxation:
-    """A structure that finishes with `flags` has failed, at its `positions` and `cells`."""
-
-    def __init__(self, residents: Residents, settings: RelaxSettings) -> None:
-        self._residents, self._settings = residents, settings
-        self.results = (*residents.results, "kept_positions", "kept_cells", "converged", "relax_steps", "fmax")
-        self._host: HostConstraints | None = None
-        self._coordinates = Coordinates(residents, settings)
-        self._optimizer = _OPTIMIZERS[settings.optimizer](residents, self._coordinates)
-        self._next = Geometry(residents.positions, residents.cells)
-        self._kept = Geometry(residents.per_atom("kept_positions", 3), residents.per_structure("kept_cells", 3, 3))
-        self._fmax = residents.per_structure("fmax")
-        self._converged = residents.per_structure("converged", dtype=torch.bool)
-        self._steps = residents.per_structure("relax_steps", dtype=torch.int64)
-
-    def rearrange(self, host: HostConstraints | None) -> None:
-        """After the residents have changed."""
-        self._host = host
-        self._coordinates.rearrange()
+    def load(self, newcomers: Iterable[Columns], staying: np.ndarray, structures: Mapping[int, Atoms]) -> None:
+        super().load(newcomers, staying, structures)
+        self._coordinates.follow(self.state.on_host)
 
     def step(self, compute: Callable[[], Outputs]) -> None:
-        residents, settings, coordinates = self._residents, self._settings, self._coordinates
-        seen, is_first = residents.compute(compute), residents.calls == 0
-        forces, stress = coordinates.free_part(seen.forces), seen.stress.clone()
-        enthalpy = seen.energy.add(seen.volumes, alpha=settings.pressure * GPa)
-        if self._host:
-            self._host.adjust_results(self._next, forces, stress, enthalpy, seen.sound)
-        scales = self._optimizer.cell_scales(residents.sizes).clamp_(min=1)[:, None, None]
+        settings, coordinates, accepted, status = self._settings, self._coordinates, self._accepted, self.status
+        call, is_first = self._force_call(compute), accepted.force_calls == 0
+        # Zeros replace the values that mean nothing, which may be NaN.
+        energy, volumes = (call.values[name].where(call.valid, 0) for name in ("energy", "volumes"))
+        stress = call.values["stress"].where(call.valid[:, None], 0)
+        forces = coordinates.free_part(call.values["forces"].where(self.state.segments.spread(call.valid)[:, None], 0))
+        enthalpy = energy.add(volumes, alpha=settings.pressure * GPa)
+        if self.constraints:
+            self.constraints.adjust_results(self.geometry, forces, stress, enthalpy, call.valid)
+        scales = self._optimizer.cell_scales().clamp_(min=1)[:, None, None]
         if settings.cell:
             stress = coordinates.free_stress(stress)
-            on_atoms, on_cells = coordinates.forces(forces, stress, seen.volumes)
+            on_atoms, on_cells = coordinates.forces(forces, stress, volumes)
         else:
-            on_atoms, on_cells = forces, torch.zeros_like(residents.cells)
-        move = self._optimizer.advance(coordinates.join(on_atoms, on_cells / scales), enthalpy, seen, is_first)
+            on_atoms, on_cells = forces, torch.zeros_like(self.geometry.cells)
+        move = self._optimizer.advance(coordinates.join(on_atoms, on_cells / scales), enthalpy, call, is_first)
 
-        # ASE's FIRE2 stops by the forces on the undeformed positions.
+        # ASE's FIRE2 tests the forces on the undeformed positions, and not the Cartesian ones.
         measured = on_atoms if settings.optimizer == "fire2" else forces
         of_atoms, of_cell = coordinates.longest(coordinates.join(measured, on_cells))
-        fmax = of_atoms.maximum(of_cell / residents.sizes.clamp(min=1))
-        converged = move.settled & (fmax < settings.fmax)
+        fmax = of_atoms.maximum(of_cell / coordinates.sizes.clamp(min=1))
+        converged = move.ends_step & (fmax < settings.fmax)
         if settings.cell:
             converged &= stress.abs().amax((1, 2)) < settings.smax * GPa
-        residents.keep(seen, move.accepted)
-        self._assign(self._kept, move.accepted, self._next)
-        assign(self._fmax, move.accepted, fmax)
-        assign(self._converged, move.accepted, converged)
-        assign(residents.flags, seen.active, residents.flags * move.failed)
-        residents.calls += seen.active
-        self._steps += seen.active & move.settled & ~is_first
-        is_spent = move.settled & (self._steps >= settings.steps)
-        residents.finished |= seen.active & (self._converged | is_spent | move.stuck | move.failed)
+        start = Geometry(accepted.positions, accepted.cells)
+        self._keep(call, move.accepted)
+        self._assign(start, move.accepted, self.geometry)
+        assign(accepted.fmax, move.accepted, fmax)
+        assign(accepted.converged, move.accepted, converged)
+        assign(status.flags, call.active, status.flags * move.failed)
+        accepted.force_calls += call.active
+        accepted.steps += call.active & move.ends_step & ~is_first
+        is_out_of_steps = move.ends_step & (accepted.steps >= settings.steps)
+        status.finished |= call.active & (accepted.converged | is_out_of_steps | move.stuck | move.failed)
 
-        moving = seen.active & ~residents.finished
+        moving = call.active & ~status.finished
         shifts, strains = coordinates.split(move.shift)
-        moved = Geometry(*coordinates.moved(*self._kept, shifts, strains / scales))
-        if self._host:
-            self._host.adjust_move(self._kept, moved, moving)
-        self._assign(self._next, moving, moved)
+        trial = coordinates.moved(start, shifts, strains / scales)
+        if self.constraints:
+            self.constraints.adjust_move(start, trial, moving)
+            status.finished[list(self.constraints.problems)] = True
+        self._assign(self.geometry, moving, trial)
 
     def _assign(self, target: Geometry, which: Tensor, source: Geometry) -> None:
-        assign(target.positions, self._residents.segments.spread(which), source.positions)
+        assign(target.positions, self.state.segments.spread(which), source.positions)
         assign(target.cells, which, source.cells)

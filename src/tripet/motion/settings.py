@@ -30,7 +30,6 @@ COUNT = Rule(int, "a whole number, 0 or more", lambda value: 0 <= value < 2**63)
 POSITIVE_COUNT = Rule(int, "a whole number above 0", lambda value: 0 < value < 2**63)
 
 MOST_REPLICAS = 10_000
-
 OPTIMIZERS = ("lbfgs", "fire2")
 ENSEMBLES = ("nve", "nvt", "npt")
 THERMOSTATS = ("langevin", "csvr")

@@ -1,10 +1,11 @@
-"""Check one structure, and work out on the host what its relaxation or its dynamics start from."""
+"""Check one structure, and make the columns from which its run starts. Workers do this, so it imports no torch."""
 
 import hashlib
 
 import numpy as np
 from ase import Atoms, units
 
+from tripet.constraints.applied import Constraints
 from tripet.constraints.freedom import (
     blaming_constraints,
     degrees_of_freedom,
@@ -17,20 +18,18 @@ from tripet.constraints.freedom import (
 from tripet.constraints.symmetry import find_symmetry
 from tripet.constraints.vacuum import strained_directions
 from tripet.errors import StructureError
-from tripet.motion.constraints import Constraints
+from tripet.motion.columns import Columns
 from tripet.motion.noise import generator, thermal_momenta
 from tripet.motion.settings import MDSettings, RelaxSettings
-from tripet.motion.table import Table
 
 
-def single_point_start(atoms: Atoms) -> Table:
+def single_point_start(atoms: Atoms) -> Columns:
     move_mask(atoms)  # Its frame will need it, so refuse a bad constraint now.
     per_atom = {"positions": atoms.positions, "numbers": atoms.numbers}
-    return Table.of_one(len(atoms), per_atom, {"cells": atoms.cell.array, "periodic": atoms.pbc})
+    return Columns.of_one(len(atoms), per_atom, {"cells": atoms.cell.array, "periodic": atoms.pbc})
 
 
-def relaxation_start(atoms: Atoms, settings: RelaxSettings) -> Table:
-    """`hosted` says that its constraints need the host."""
+def relaxation_start(atoms: Atoms, settings: RelaxSettings) -> Columns:
     size, positions, cell = len(atoms), atoms.positions, atoms.cell.array
     mask = device_mask(atoms, settings.cell)
     movable = np.ones((size, 3), dtype=bool) if mask is None else mask
@@ -45,8 +44,13 @@ def relaxation_start(atoms: Atoms, settings: RelaxSettings) -> Table:
         if settings.cell:
             positions, cell = positions @ np.linalg.solve(cell, symmetry.cell), symmetry.cell
         positions = np.where(mask, symmetry.positions @ np.linalg.solve(symmetry.cell, cell), positions)
-    floats_freely = size > 0 and not (settings.keep_torque or atoms.pbc.any()) and unanchored_axes(atoms, mask).all()
-    per_structure = {"cells": cell, "periodic": atoms.pbc, "hosted": mask is None, "floats_freely": floats_freely}
+    is_free = size > 0 and not (settings.keep_torque or atoms.pbc.any()) and unanchored_axes(atoms, mask).all()
+    per_structure = {
+        "cells": cell,
+        "periodic": atoms.pbc,
+        "needs_host": mask is None,
+        "is_free_molecule": is_free,
+    }
     if settings.cell:
         if not atoms.pbc.any() or not size or not _has_volume(atoms):
             raise StructureError("--cell needs atoms in a periodic cell that has a volume")
@@ -56,7 +60,7 @@ def relaxation_start(atoms: Atoms, settings: RelaxSettings) -> Table:
         per_structure["start_inverse"] = np.linalg.inv(cell)
     per_atom = {"positions": positions, "numbers": atoms.numbers, "movable": movable}
     per_atom |= {"orbits": orbits, "to_orbit": to_orbit}
-    return Table.of_one(size, per_atom, per_structure)
+    return Columns.of_one(size, per_atom, per_structure)
 
 
 def _has_volume(atoms: Atoms) -> bool:
@@ -67,8 +71,8 @@ def _has_volume(atoms: Atoms) -> bool:
     return bool(shortest > 1e-9 * longest)
 
 
-def dynamics_start(atoms: Atoms, settings: MDSettings, replica: int) -> Table:
-    """`resting` marks the axes along which the total momentum stays zero, and `freedom` counts what is left."""
+def dynamics_start(atoms: Atoms, settings: MDSettings, replica: int) -> Columns:
+    """The column `resting` marks the axes along which the total momentum stays zero."""
     require_energies(atoms)
     freedom, mask, masses = degrees_of_freedom(atoms), device_mask(atoms), atoms.get_masses()[:, None]
     _check_dynamics(atoms, settings, freedom)
@@ -94,12 +98,12 @@ def dynamics_start(atoms: Atoms, settings: MDSettings, replica: int) -> Table:
             constraints = Constraints(atoms)
             positions, momenta = constraints.atoms.positions, constraints.momenta(momenta)
     per_atom = {"positions": positions, "momenta": np.where(movable, momenta, 0.0)}
-    per_structure = {"index": replica, "cells": atoms.cell.array, "hosted": mask is None, "key": key}
+    per_structure = {"index": replica, "cells": atoms.cell.array, "needs_host": mask is None, "key": key}
     per_structure |= {"has_volume": _has_volume(atoms)}
     if settings.ensemble == "npt":
         per_structure["strained"] = strained_directions(atoms, is_compressed=True) if _has_volume(atoms) else np.eye(3)
-    per_structure |= {"resting": resting, "freedom": freedom - resting.sum()}
-    return Table.of_one(len(atoms), per_atom | {"masses": masses, "movable": movable}, per_structure)
+    per_structure |= {"resting": resting, "degrees_of_freedom": freedom - resting.sum()}
+    return Columns.of_one(len(atoms), per_atom | {"masses": masses, "movable": movable}, per_structure)
 
 
 def _check_dynamics(atoms: Atoms, settings: MDSettings, freedom: int) -> None:

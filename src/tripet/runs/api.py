@@ -13,17 +13,18 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from tripet.engine.potential import Potential
 from tripet.errors import InputError, StructureError
 from tripet.files.writing.frames import Frame, without_labels
-from tripet.motion.pool import Pool
 from tripet.motion.settings import COUNT, MDSettings, RelaxSettings, ramp_settings
 from tripet.properties.arguments import require_potential
-from tripet.runs.simulation import Moment, Simulation
-from tripet.runs.tasks import PARCEL_ATOMS, finished_frame, in_parcels, relax_defaults, starts_of
+from tripet.runs.driver import Driver, Newcomers
+from tripet.runs.dynamics import Simulation
+from tripet.runs.tasks import CHUNK_ATOMS, finished_frame, in_chunks, relax_defaults, starts_of
+from tripet.runs.trajectories import Snapshot, frames_of
 from tripet.runs.workers import Workers, worker_count
 
 T = TypeVar("T")
 
 _ANALYSIS_SECONDS = 4e-5
-"""For each atom, mostly in spglib."""
+"""The host's time to prepare one atom of a crystal, mostly in spglib."""
 
 
 @overload
@@ -38,21 +39,18 @@ def relax(structures: Atoms | Iterable[Atoms], potential: Potential, **options: 
     require_potential(potential)
     options = relax_defaults(potential.options.non_conservative) | options
     settings, inputs = _settings(RelaxSettings, options), _copies(structures)
-    pool, relaxed, problems = Pool(potential, settings), dict[int, Atoms](), dict[int, str]()
-    with Workers(_analysts(inputs, potential, settings)) as workers:
-        # Without the user's own fields, which another process may be unable to load.
+    relaxed, problems = dict[int, Atoms](), dict[int, str]()
+
+    def newcomers(workers: Workers) -> Iterator[Newcomers]:
+        # The copies leave out the user's own fields, which another process may be unable to load.
         bare = (Atoms(a.numbers, a.positions, cell=a.cell, pbc=a.pbc, constraint=a.constraints) for a in inputs)
-        parcels = workers.map(partial(starts_of, settings), in_parcels(enumerate(bare), PARCEL_ATOMS))
-        while len(relaxed) + len(problems) < len(inputs):
-            while pool.load < pool.appetite and (parcel := next(parcels, None)):
-                starts, refused = parcel
-                problems |= refused
-                if starts.indices:
-                    pool.add(starts, [inputs[index] for index in starts.indices])
-            pool.wait()
-            results, failed = pool.collect()
-            pool.admit()
-            pool.start()
+        for starts, refused in workers.map(partial(starts_of, settings), in_chunks(enumerate(bare), CHUNK_ATOMS)):
+            problems.update(refused)
+            yield Newcomers(starts, {index: inputs[index] for index in starts.indices})
+
+    with Workers(_worker_count(inputs, potential, settings)) as workers:
+        for (report,), _ in Driver(potential, settings).rounds(newcomers(workers)):
+            results, failed = report.finished
             problems |= failed
             for index, result in zip(results.indices, results.split(), strict=True):
                 relaxed[index] = _labelled(finished_frame(inputs[index], result))
@@ -87,20 +85,20 @@ def md(
 
 
 def _frames(simulation: Simulation, interval: int, steps: int) -> Iterator[Atoms]:
-    def labelled(moment: Moment) -> list[Atoms]:
-        return [_labelled(frame) for _, frame in simulation.frames(moment, "conserved_energy", "pressure")]
+    def labelled(snapshot: Snapshot) -> list[Atoms]:
+        return [_labelled(frame) for _, frame in frames_of(simulation, snapshot, "conserved_energy", "pressure")]
 
     if simulation.starts:
-        yield from labelled(Moment(0, simulation.replicas))
-    for moment in simulation.moments(steps, [interval]):
-        if moment.step == steps or moment.is_frame_due(interval):
-            yield from labelled(moment)
+        yield from labelled(simulation.snapshot)
+    for snapshot in simulation.run(steps, [interval]):
+        if snapshot.step == steps or snapshot.is_frame_due(interval):
+            yield from labelled(snapshot)
     _raise_first_failure(simulation)
 
 
 def _raise_first_failure(simulation: Simulation) -> None:
     for index in sorted(simulation.failures):
-        raise StructureError(_in_python(simulation.complaint(index)), index if len(simulation.starts) > 1 else None)
+        raise StructureError(_in_python(str(simulation.failures[index])), index if len(simulation.starts) > 1 else None)
 
 
 def _settings(kind: Callable[..., T], options: dict[str, Any]) -> T:
@@ -113,7 +111,7 @@ def _settings(kind: Callable[..., T], options: dict[str, Any]) -> T:
 
 
 def _in_python(message: str) -> str:
-    """With the options spelled as keywords."""
+    """Respell the command line's options as keywords."""
     return re.sub(r"--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), message)
 
 
@@ -126,8 +124,8 @@ def _copies(structures: Atoms | Iterable[Atoms]) -> list[Atoms]:
     return copies
 
 
-def _analysts(structures: list[Atoms], potential: Potential, settings: RelaxSettings) -> int:
-    """How many workers to start. They cannot load a constraint that the user's script defines."""
+def _worker_count(structures: list[Atoms], potential: Potential, settings: RelaxSettings) -> int:
+    """It is zero if the user's script defines a constraint, since a worker could not load that."""
     are_ases = all(type(c).__module__.startswith("ase.") for atoms in structures for c in atoms.constraints)
     atoms = sum(len(atoms) for atoms in structures if atoms.pbc.all()) * (len(structures) > 1)
     return worker_count(potential.device.type, atoms * _ANALYSIS_SECONDS * (settings.symmetry and are_ases))

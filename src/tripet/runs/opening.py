@@ -1,4 +1,4 @@
-"""Open a command's session. torch is imported only once the workers are starting, which hides their time."""
+"""Open a command's session. torch is imported only once the workers are starting, so that the two overlap."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tripet.runs.session import Session
 
 _SECONDS_PER_BYTE = {"eval": 3e-7, "relax": 1e-6, "md": 0}
-"""Of the input: about how long one core takes to parse, analyse and format its structures."""
+"""About how long one core takes to parse, analyse and format the structures in one byte of input."""
 
 
 @contextmanager
@@ -30,7 +30,7 @@ def open_session(
     uncertainty_threshold: float = math.inf,
     label_keys: LabelKeys = USUAL_KEYS,
 ) -> Iterator["Session"]:
-    """`model` is for `load`. With a finite threshold, a model that has uncertainties gives them.
+    """`model` has `load`'s arguments. With a finite threshold, a model that has uncertainties gives them.
 
     Under `torchrun`, all ranks compute each step of `md` together.
     """
@@ -38,19 +38,19 @@ def open_session(
     # Only torch can say whether there is a GPU, and which rank leads, so the workers may prove idle.
     with Workers(worker_count("cpu" if model["device"] == "cpu" else "cuda", seconds)) as workers:
         from tripet.engine.ranks import join_ranks
+        from tripet.runs.ranks import RankGroup
         from tripet.runs.session import Session
-        from tripet.runs.team import Team
 
-        team, stopwatch = Team(), Stopwatch()
-        if ranks := join_ranks(model["device"]):
-            model = model | {"device": ranks.device, "distributed": command == "md"}
-            team = Team(ranks.rank, ranks.size)
+        ranks, stopwatch = RankGroup(), Stopwatch()
+        if joined := join_ranks(model["device"]):
+            model = model | {"device": joined.device, "distributed": command == "md"}
+            ranks = RankGroup(joined.rank, joined.size)
         with stopwatch.timed("loading"):
             potential = _load(uncertainty_threshold < math.inf, **model)
-        if not worker_count(potential.device.type, seconds * team.leads):
+        if not worker_count(potential.device.type, seconds * ranks.leads):
             workers.dismiss()
         session = Session(
-            command, inputs, destination, potential, team, workers, stopwatch, given, uncertainty_threshold, label_keys
+            command, inputs, destination, potential, ranks, workers, stopwatch, given, uncertainty_threshold, label_keys
         )
         if names := inputs.passed_over:
             shown = ", ".join(names[:3]) + f" and {len(names) - 3:,} more" * (len(names) > 3)

@@ -7,19 +7,19 @@ import threading
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass
-from typing import Any
-
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from typing import TYPE_CHECKING, Any
 
 from tripet.engine.potential import Potential
 from tripet.files.labels.rule import USUAL_KEYS, LabelKeys
 from tripet.files.reading.inputs import Inputs
 from tripet.files.reading.needs import Need, needs_of
 from tripet.files.restarts.output import Destination, Output, Stream
+from tripet.runs.ranks import RankGroup
 from tripet.runs.stopwatch import Stopwatch
-from tripet.runs.team import Team
 from tripet.runs.workers import Workers
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 UNFINISHED = 1
 """The exit code of a relaxation that did not converge, or of dynamics that blew up."""
@@ -31,7 +31,7 @@ class Session:
     inputs: Inputs
     destination: Destination
     potential: Potential
-    team: Team
+    ranks: RankGroup
     workers: Workers
     stopwatch: Stopwatch
     given: Collection[str]
@@ -58,14 +58,13 @@ class Session:
             "dispersion": self.potential.dispersion,
             "variant": self.potential.variant,
             "precision": self.potential.precision,
-            # None when off, as they read in a restart file that lacks them.
-            "features": options.features or None,
-            "non_conservative": options.non_conservative or None,
+            "features": options.features,
+            "non_conservative": options.non_conservative,
             "rotational_average": options.rotational_average_order,
-            "no_uncertainty": self.uncertainty_threshold == math.inf or None,
+            "no_uncertainty": self.uncertainty_threshold == math.inf,
         }
         if settings:
-            # They change the frames of a run that drops labels, and only the summary of `eval`.
+            # These keys change which fields `relax` and `md` drop. In `eval` they change only the summary.
             identity |= {f"{quantity}_key": key for quantity, key in self.label_keys._asdict().items()}
         return self.destination.open(identity | (asdict(settings) if settings else {}) | others, streams, self.given)
 
@@ -88,7 +87,7 @@ class Session:
 
     def agree_to_stop(self) -> bool:
         """Whether any rank has had a signal. All ranks must ask together."""
-        if number := self.team.largest(self.stop_signal):
+        if number := self.ranks.largest(self.stop_signal):
             self.stop_signal = number
         return bool(number)
 
@@ -107,8 +106,11 @@ class Session:
             )
         return is_over
 
-    def progress_bar(self) -> Progress:
-        """Its tasks need a `note` field."""
+    def progress_bar(self) -> "Progress":
+        """Its tasks need a `note` field. Importing rich here spares that time to `tripet.md`, which shows no bar."""
+        from rich.console import Console
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
         console = Console(stderr=True)
         return Progress(
             TextColumn("{task.description}"),
@@ -119,13 +121,13 @@ class Session:
             console=console,
             refresh_per_second=2,
             transient=True,
-            disable=not (self.team.leads and console.is_terminal),
+            disable=not (self.ranks.leads and console.is_terminal),
         )
 
     def say(self, text: str) -> None:
-        if self.team.leads:
+        if self.ranks.leads:
             print(text)
 
     def warn(self, text: str) -> None:
-        if self.team.leads:
+        if self.ranks.leads:
             print(f"tripet {self.command}: {' '.join(text.split())}", file=sys.stderr)

@@ -10,7 +10,7 @@ class Stopwatch:
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
         self.per_step: float | None = None
-        """Of dynamics, from the end of the first step, which may compile kernels."""
+        """The seconds for each step of dynamics, not counting the first, which may compile kernels."""
 
     @contextmanager
     def timed(self, activity: str) -> Iterator[None]:

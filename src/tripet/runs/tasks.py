@@ -14,22 +14,22 @@ from tripet.files.reading.inputs import Origin
 from tripet.files.reading.needs import Need, needs_of_motion
 from tripet.files.reading.structures import Entry, parse
 from tripet.files.writing.frames import Frame, drop_fields, format_frame, without_labels
+from tripet.motion.columns import Columns
 from tripet.motion.settings import RelaxSettings
 from tripet.motion.starts import relaxation_start, single_point_start
-from tripet.motion.table import NOTHING, Table
 from tripet.structures.extras import PER_ATOM, PER_STRUCTURE, UNCERTAINTIES
 
 T = TypeVar("T")
 
-PARCEL_ATOMS = 2048
+CHUNK_ATOMS = 2048
 
 
-class Parcel(NamedTuple):
-    """Some structures of a file, ready for the device. All is by their index in the file."""
+class Chunk(NamedTuple):
+    """Consecutive structures of the input, ready for the device. The dictionaries' keys are their indices."""
 
-    starts: Table
+    starts: Columns
     structures: dict[int, bytes]
-    """Pickled, so that passing them on for formatting costs nothing."""
+    """They stay pickled, so that passing them on for formatting costs nothing."""
     problems: dict[int, str]
     elements: set[int]
     has_labels: bool
@@ -42,39 +42,39 @@ class Outcome(NamedTuple):
     problem: str
     fields: dict[str, Any]
     peak_uncertainty: float = 0.0
-    """Of its atoms' energies."""
+    """The largest uncertainty of its atoms' energies."""
 
 
-def in_parcels(entries: Iterable[tuple[int, T]], atoms: int) -> Iterator[dict[int, T]]:
-    parcel: dict[int, T] = {}
+def in_chunks(entries: Iterable[tuple[int, T]], atoms: int) -> Iterator[dict[int, T]]:
+    chunk: dict[int, T] = {}
     size = 0
     for index, entry in entries:
-        parcel[index] = entry
+        chunk[index] = entry
         size += max(len(entry), 1) if isinstance(entry, Sized) else 1
         if size >= atoms:
-            yield parcel
-            parcel, size = {}, 0
-    if parcel:
-        yield parcel
+            yield chunk
+            chunk, size = {}, 0
+    if chunk:
+        yield chunk
 
 
 def relax_defaults(non_conservative: bool | str) -> dict[str, Any]:
-    """L-BFGS judges each step by the energy, of which direct forces are not the gradient."""
+    """Direct forces are not the energy's gradient, and L-BFGS judges its steps by the energy, so they use FIRE2."""
     return {"optimizer": "fire2"} if non_conservative else {}
 
 
-def starts_of(settings: RelaxSettings | None, structures: dict[int, Atoms]) -> tuple[Table, dict[int, str]]:
-    """The table that a pool takes, and the problems of the structures that are not in it."""
-    tables, problems = [NOTHING], dict[int, str]()
+def starts_of(settings: RelaxSettings | None, structures: dict[int, Atoms]) -> tuple[Columns, dict[int, str]]:
+    """The columns that a pool takes, and why any of the structures are not among them."""
+    parts, problems = [], dict[int, str]()
     for index, atoms in structures.items():
         with _noting(problems, index):
-            table = relaxation_start(atoms, settings) if settings else single_point_start(atoms)
-            table.per_structure["index"] = np.array([index])
-            tables.append(table)
-    return Table.join(tables), problems
+            columns = relaxation_start(atoms, settings) if settings else single_point_start(atoms)
+            columns.per_structure["index"] = np.array([index])
+            parts.append(columns)
+    return Columns.join(parts), problems
 
 
-def prepare(settings: RelaxSettings | None, needs: Need, keys: LabelKeys, entries: dict[int, Entry]) -> Parcel:
+def prepare(settings: RelaxSettings | None, needs: Need, keys: LabelKeys, entries: dict[int, Entry]) -> Chunk:
     needs |= needs_of_motion(settings.cell) if settings else Need.NOTHING
     structures, unread, elements = {}, dict[int, str](), set()
     for index, entry in entries.items():
@@ -85,25 +85,21 @@ def prepare(settings: RelaxSettings | None, needs: Need, keys: LabelKeys, entrie
             elements.update(atoms.numbers.tolist())
     starts, problems = starts_of(settings, structures)
     pickled = {index: pickle.dumps(atoms, 5) for index, atoms in structures.items() if index not in problems}
-    return Parcel(
-        starts, pickled, unread | problems, elements, not settings and any(map(has_labels, structures.values()))
-    )
+    is_labelled = not settings and any(map(has_labels, structures.values()))
+    return Chunk(starts, pickled, unread | problems, elements, is_labelled)
 
 
-def finished_frame(atoms: Atoms, result: Table, origin: Origin | None = None) -> Frame:
-    """From the input and a pool's results for it."""
+def finished_frame(atoms: Atoms, result: Columns, origin: Origin | None = None) -> Frame:
+    """Make a frame from an input structure and a pool's results for it."""
     own = {name: column[0] for name, column in result.per_structure.items()}
-    results = {"energy": float(own["kept_energy"]), "forces": result.per_atom["kept_forces"]}
-    results |= {"energies": result.per_atom["kept_energies"]}
-    results |= {"stress": own["kept_stress"]} if own["kept_volumes"] else {}
     fields = {"source_index": int(own["index"]), **(origin._asdict() if origin else {})}
     if "converged" in own:
-        atoms = _moved(atoms, result.per_atom["kept_positions"], own["kept_cells"])
+        atoms = _moved(atoms, result["accepted_positions"], own["accepted_cells"])
         fields |= {name: own[name].item() for name in ("converged", "relax_steps", "fmax")}
-    return _with_extras(atoms, results, fields, result, "kept_")
+    return _frame(atoms, result, fields, has_volume=own["volumes"])
 
 
-def finish(results: Table, structures: list[bytes], origins: dict[int, Origin]) -> dict[int, Outcome]:
+def finish(results: Columns, structures: list[bytes], origins: dict[int, Origin]) -> dict[int, Outcome]:
     outcomes, problems = {}, dict[int, str]()
     for index, result, pickled in zip(results.indices, results.split(), structures, strict=True):
         with _noting(problems, index):
@@ -117,24 +113,18 @@ def failures(problems: dict[int, str], origins: dict[int, Origin]) -> dict[int, 
     return {index: Outcome("", problem, origins[index]._asdict()) for index, problem in problems.items()}
 
 
-def trajectory_frame(start: Atoms, replica: Table, fields: dict[str, Any]) -> Frame:
-    own = {name: column[0] for name, column in replica.per_structure.items()}
-    atoms = _moved(start, replica.per_atom["positions"], own["cells"])
-    atoms.set_array("momenta", replica.per_atom["momenta"], float, (3,))
-    results = {"energy": float(own["energy"]), "forces": replica.per_atom["forces"]}
-    results |= {"stress": own["stress"]} if own["has_volume"] else {}
-    return _with_extras(atoms, results, fields, replica)
+def trajectory_frame(start: Atoms, replica: Columns, fields: dict[str, Any]) -> Frame:
+    atoms = _moved(start, replica["positions"], replica["cells"][0])
+    atoms.set_array("momenta", replica["momenta"], float, (3,))
+    return _frame(atoms, replica, fields, has_volume=replica["has_volume"][0])
 
 
-def _with_extras(
-    atoms: Atoms, results: dict[str, Any], fields: dict[str, Any], table: Table, prefix: str = ""
-) -> Frame:
-    """`prefix` is that of the extras' columns in the table."""
-    per_atom, own = table
-    fields = fields | {name: float(own[prefix + name][0]) for name in PER_STRUCTURE if prefix + name in own}
-    return Frame(
-        atoms, results, fields, {name: per_atom[prefix + name] for name in PER_ATOM if prefix + name in per_atom}
-    )
+def _frame(atoms: Atoms, columns: Columns, fields: dict[str, Any], has_volume: bool) -> Frame:
+    per_atom, own = columns.per_atom, columns.per_structure
+    results = {"energy": float(own["energy"][0])} | {n: per_atom[n] for n in ("forces", "energies") if n in per_atom}
+    results |= {"stress": own["stress"][0]} if has_volume else {}
+    fields = fields | {name: float(own[name][0]) for name in PER_STRUCTURE if name in own}
+    return Frame(atoms, results, fields, {name: per_atom[name] for name in PER_ATOM if name in per_atom})
 
 
 def _moved(atoms: Atoms, positions: np.ndarray, cell: np.ndarray) -> Atoms:
@@ -145,7 +135,7 @@ def _moved(atoms: Atoms, positions: np.ndarray, cell: np.ndarray) -> Atoms:
 
 @contextmanager
 def _noting(problems: dict[int, str], index: int) -> Iterator[None]:
-    """Whatever one structure raises, the others go on."""
+    """Turn whatever one structure raises into its problem, so that the others go on."""
     try:
         yield
     except Exception as error:

@@ -29,7 +29,7 @@ class Pending(NamedTuple):
     result: Callable[[], Any]
 
 
-class _Line(NamedTuple):
+class _Pipes(NamedTuple):
     """One process's ends of the two pipes between a worker and this one."""
 
     incoming: Connection
@@ -41,7 +41,7 @@ class _Line(NamedTuple):
 
 
 def worker_count(device_type: str, seconds: float) -> int:
-    """For host work that would take about this long. A CPU's cores are busy already, and starting takes 0.5 s."""
+    """How many to start for `seconds` of host work. On a CPU the cores are busy already, and starting takes 0.5 s."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
     return min(cores - 2, _MOST, int(4 * seconds)) if device_type == "cuda" and cores > 2 and seconds >= 1 else 0
 
@@ -52,10 +52,10 @@ class Workers:
     def __init__(self, count: int) -> None:
         self.count = count
         self._supervisor: subprocess.Popen | None
-        self._supervisor, self._lines = _start(count) if count else (None, [])
-        self._idle: SimpleQueue[_Line] = SimpleQueue()
-        for line in self._lines:
-            self._idle.put(line)
+        self._supervisor, self._all_pipes = _start(count) if count else (None, [])
+        self._idle: SimpleQueue[_Pipes] = SimpleQueue()
+        for pipes in self._all_pipes:
+            self._idle.put(pipes)
         self._threads = ThreadPoolExecutor(max(count, 1))
 
     def __enter__(self) -> Self:
@@ -68,12 +68,12 @@ class Workers:
         """Any later work is done in this process."""
         self.count = 0
         if self._supervisor:
-            self._supervisor.send_signal(signal.SIGUSR1)  # Saves waiting for one that is still importing.
+            self._supervisor.send_signal(signal.SIGUSR1)  # This ends a supervisor that is still importing.
             self._supervisor.communicate(b"\n")
             self._supervisor = None
         self._threads.shutdown(cancel_futures=True)
-        for line in self._lines:
-            line.close()
+        for pipes in self._all_pipes:
+            pipes.close()
 
     def submit(self, function: Callable, *arguments: Any) -> Pending:
         if not self.count:
@@ -84,7 +84,7 @@ class Workers:
         return Pending(future.done, lambda: pickle.loads(future.result()))
 
     def map(self, function: Callable, items: Iterable[Any]) -> Iterator[Any]:
-        """In order, and a bounded number ahead."""
+        """Yield the results in order, while the workers run a bounded number of items ahead."""
         ahead: deque[Pending] = deque()
         for item in items:
             ahead.append(self.submit(function, item))
@@ -94,14 +94,14 @@ class Workers:
             yield ahead.popleft().result()
 
     def _exchange(self, request: bytes) -> bytes:
-        line = self._idle.get()
+        pipes = self._idle.get()
         try:
-            line.outgoing.send_bytes(request)
-            return line.incoming.recv_bytes()
+            pipes.outgoing.send_bytes(request)
+            return pipes.incoming.recv_bytes()
         except (OSError, EOFError) as error:
             raise ChildProcessError("a worker process has died, perhaps for lack of memory") from error
         finally:
-            self._idle.put(line)
+            self._idle.put(pipes)
 
 
 def supervise() -> None:
@@ -111,12 +111,14 @@ def supervise() -> None:
     import_module("tripet.runs.tasks")
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     ends = [Connection(int(descriptor)) for descriptor in sys.argv[1:]]
-    lines = list(map(_Line, ends[::2], ends[1::2]))
-    workers = [multiprocessing.get_context("fork").Process(target=_serve, args=(line, lines)) for line in lines]
+    all_pipes = list(map(_Pipes, ends[::2], ends[1::2]))
+    workers = [
+        multiprocessing.get_context("fork").Process(target=_serve, args=(pipes, all_pipes)) for pipes in all_pipes
+    ]
     try:
-        for worker, line in zip(workers, lines, strict=True):
+        for worker, pipes in zip(workers, all_pipes, strict=True):
             worker.start()
-            line.close()
+            pipes.close()
         sys.stdin.readline()
     finally:
         for child in multiprocessing.active_children():
@@ -126,38 +128,38 @@ def supervise() -> None:
     os._exit(0)
 
 
-def _serve(line: _Line, lines: list[_Line]) -> None:
+def _serve(pipes: _Pipes, all_pipes: list[_Pipes]) -> None:
     # A worker's death shows only if no other process holds its pipes open.
-    for other in set(lines) - {line}:
+    for other in set(all_pipes) - {pipes}:
         other.close()
     with suppress(EOFError, BrokenPipeError):
         while True:
-            function, arguments = pickle.loads(line.incoming.recv_bytes())
-            line.outgoing.send_bytes(pickle.dumps(function(*arguments), pickle.HIGHEST_PROTOCOL))
+            function, arguments = pickle.loads(pipes.incoming.recv_bytes())
+            pipes.outgoing.send_bytes(pickle.dumps(function(*arguments), pickle.HIGHEST_PROTOCOL))
 
 
-def _start(count: int) -> tuple[subprocess.Popen, list[_Line]]:
+def _start(count: int) -> tuple[subprocess.Popen, list[_Pipes]]:
     ours, theirs = zip(*(_connect() for _ in range(count)), strict=True)
-    descriptors = [end.fileno() for line in theirs for end in line]
+    descriptors = [end.fileno() for pipes in theirs for end in pipes]
     threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
     supervisor = subprocess.Popen(
         [sys.executable, "-P", "-c", _PROGRAM, *map(str, descriptors)],
         stdin=subprocess.PIPE,
         pass_fds=descriptors,
         env=os.environ | threads | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        start_new_session=True,  # Out of reach of Ctrl-C.
+        start_new_session=True,  # This keeps Ctrl-C from reaching the workers.
     )
-    for line in theirs:
-        line.close()
+    for pipes in theirs:
+        pipes.close()
     return supervisor, list(ours)
 
 
-def _connect() -> tuple[_Line, _Line]:
+def _connect() -> tuple[_Pipes, _Pipes]:
     (requests, to_worker), (replies, to_parent) = multiprocessing.Pipe(duplex=False), multiprocessing.Pipe(duplex=False)
     if sys.platform == "linux":
         import fcntl
 
-        # Each read waits for the interpreter's lock, so a reply should take few.
+        # Each read waits for the interpreter's lock, so a large buffer saves time.
         with suppress(OSError):
             fcntl.fcntl(replies, fcntl.F_SETPIPE_SZ, 1 << 20)
-    return _Line(replies, to_worker), _Line(requests, to_parent)
+    return _Pipes(replies, to_worker), _Pipes(requests, to_parent)

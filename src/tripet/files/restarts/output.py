@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from tripet.errors import InputError
 from tripet.files.restarts.leftovers import refuse_leftovers, replicas_beside, trajectory_paths
+from tripet.files.restarts.migrations import removed_empty_output
 from tripet.files.restarts.restart import LOG, Restart, restart_path_of
 
 _HASHED = {
@@ -27,7 +28,7 @@ class Stream(NamedTuple):
 
     path: Path
     is_ours: Callable[[dict[str, Any] | None, Iterable[bytes]], bool]
-    """Takes the saved state and the lines that follow the save, and says whether the run wrote them."""
+    """It takes the saved state and the lines that follow the save, and says whether the run wrote them."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Destination:
         return restart_path_of(self.path)
 
     def check(self, *others: Path) -> None:
-        """Of the output, and of other files that the run will write."""
+        """Refuse, before any work is done, to write the output or these other files where that is not safe."""
         if self.path.suffix.lower() not in (".xyz", ".extxyz"):
             raise InputError(f"the output is extended XYZ, so its name must end in .xyz or .extxyz, unlike {self.path}")
         for path in (self.path, *others, self.restart_path):
@@ -60,27 +61,26 @@ class Destination:
         for path in (self.path, *others):
             # An empty output with a restart file is a relaxation under way.
             if path.exists() and (path.stat().st_size or self.restart_path.exists()):
-                self._check_leave(path)
+                self._require_permission(path)
 
     def check_folder(self, folder: Path) -> None:
-        """Of one that the run will fill."""
+        """Do the same for a folder that the run will fill."""
         if not (folder if folder.exists() else folder.parent).is_dir():
             raise InputError(f"cannot write into {folder}: it is a file, or there is no folder {folder.parent}")
         if folder.exists():
             if any(read.exists() and folder.samefile(read.resolve().parent) for read in self.inputs()):
                 raise InputError(f"{folder} holds an input, which is never overwritten; choose another folder")
             if any(folder.iterdir()):
-                self._check_leave(folder)
+                self._require_permission(folder)
 
-    def _check_leave(self, path: Path) -> None:
-        """To write over what is there."""
+    def _require_permission(self, path: Path) -> None:
         if not (self.overwrite or self.resume):
             raise InputError(f"{path} exists; pass --overwrite to replace it or --resume to continue it")
         if not (self.overwrite or self.restart_path.exists()):
             raise InputError(f"cannot resume {path}: {self.restart_path} is missing")
 
     def _leftovers(self, paths: list[Path], is_dynamics: bool) -> list[Path]:
-        """The frames of an earlier run to this output, in other files than `paths`."""
+        """Find the trajectories of an earlier run to this output, other than `paths`."""
         earlier, ours = {self.path}, set(paths)
         try:
             if self.restart_path.exists():
@@ -94,7 +94,7 @@ class Destination:
         return sorted(path for path in earlier - ours if path.exists())
 
     def _check_owners(self, paths: list[Path]) -> None:
-        """`--overwrite` gives leave to replace the run that it names, and no other."""
+        """`--overwrite` permits replacing the run that it names, and no other."""
         for path in paths:
             if path != self.path and path.exists() and restart_path_of(path).exists():
                 raise InputError(f"{path} is another run's output; move it away, or choose another output")
@@ -113,10 +113,10 @@ class Destination:
             _lock(file)
             try:
                 output = Output(self, streams, settings)
-                # Only now, so that of two runs that start together, one sees the other's first file.
+                # This follows the lock, so that of two runs that start together, one sees the other's first file.
                 leftovers = self._leftovers(paths, settings.get("command") == "md")
                 if self.resume and self.restart_path.exists():
-                    output.resume(was_there, bool(leftovers), given)
+                    output.resume(was_there or removed_empty_output(self.restart_path), bool(leftovers), given)
                 if output.resumed_state is None:
                     refuse_leftovers(leftovers, "output")
                 yield output
@@ -127,7 +127,7 @@ class Destination:
 
 
 class Output:
-    """What is there stays untouched until the first `append` or `save`, so a run that cannot start costs nothing."""
+    """Existing files stay untouched until the first `append` or `save`, so a run that cannot start loses nothing."""
 
     def __init__(self, destination: Destination, streams: Mapping[str, Stream], settings: dict[str, Any]) -> None:
         self._destination, self._streams = destination, streams
@@ -143,15 +143,15 @@ class Output:
     def has_written(self, name: str) -> bool:
         return self._restart.streams[name][0] > 0
 
-    def settled(self, settings: Any) -> Any:
-        """This dataclass, with the settings that the restart file implies."""
+    def with_implied(self, settings: Any) -> Any:
+        """A copy of this dataclass, with the values of the options that the restart file's release lacked."""
         implied = {name: self._restart.settings[name] for name in self._restart.implied if hasattr(settings, name)}
         return replace(settings, **implied)
 
     def append(self, name: str, text: str) -> None:
-        """All of it or, if the disk fills, none of it. Resuming drops whatever came after the last `save`."""
+        """Write all the text or, if the disk fills, none of it. Resuming drops what came after the last `save`."""
         data, (size, crc32) = text.encode(), self._restart.streams[name]
-        # Opened each time, because there may be more replicas than a process may have open files.
+        # The file is opened each time, because there may be more replicas than a process may have open files.
         with self._writing(name), FileIO(str(self._streams[name].path), "a") as file:
             rest = memoryview(data)
             while rest:
@@ -170,7 +170,7 @@ class Output:
         self._saved_at = time.monotonic()
 
     def resume(self, was_there: bool, has_leftovers: bool, given: Collection[str]) -> None:
-        """Take up the restart file, unless the frames are gone. Nothing may be cut that the run did not write."""
+        """Go on from the restart file, unless the frames are gone. Never cut what the run did not write."""
         filled = [name for name, stream in self._streams.items() if stream.path.exists() and stream.path.stat().st_size]
         if not (was_there or filled or has_leftovers):
             return
@@ -178,15 +178,16 @@ class Output:
         had_frames = any(size for name, (size, _) in restart.streams.items() if name != LOG)
         is_gone = set(filled) <= {LOG} and (had_frames or not was_there) and not has_leftovers
         for name, value in () if is_gone else self._restart.settings.items():
-            if (before := restart.settings.get(name)) != value and (name in given or name not in restart.implied):
+            before = restart.settings.get(name, "not stated")
+            if before != value and (name in given or name not in restart.implied):
                 was = _HASHED.get(name, f"{before}, and is now {value}")
                 raise InputError(f"cannot resume {self._destination.path}: its {name} was {was}")
         # A log may begin at any step.
-        marks = {name: restart.streams.get(name, [0, 0]) for name in self._streams if name != LOG or LOG in filled}
-        for name in filled if is_gone else marks:
-            _check_stream(self._streams[name], marks[name], restart.state)
+        extents = {name: restart.streams.get(name, [0, 0]) for name in self._streams if name != LOG or LOG in filled}
+        for name in filled if is_gone else extents:
+            _check_stream(self._streams[name], extents[name], restart.state)
         if not is_gone:
-            restart.streams = self._restart.streams | marks
+            restart.streams = self._restart.streams | extents
             self._restart, self.resumed_state = restart, restart.state
 
     @contextmanager
@@ -214,8 +215,8 @@ class Output:
             os.truncate(self._streams[name].path, self._restart.streams[name][0])
 
 
-def _check_stream(stream: Stream, mark: list[int], state: dict[str, Any] | None) -> None:
-    path, (size, saved_crc32) = stream.path, mark
+def _check_stream(stream: Stream, extent: list[int], state: dict[str, Any] | None) -> None:
+    path, (size, saved_crc32) = stream.path, extent
     with path.open("rb") if path.exists() else BytesIO() as file:
         crc32, left = 0, size
         while block := file.read(min(left, 1 << 20)):

@@ -1,4 +1,4 @@
-"""The restart file: what a run was, how much of each of its files is sound, and the state to go on from."""
+"""The restart file: a run's settings, how much of each of its files was saved, and the state to go on from."""
 
 import base64
 import json
@@ -11,11 +11,12 @@ from ase.io.jsonio import object_hook
 
 from tripet.atomic import write_atomically
 from tripet.errors import InputError
-from tripet.files.restarts.restart_1 import from_format_1
+from tripet.files.restarts.migrations import from_format_1, from_format_2
+from tripet.files.restarts.schema import check_state
 
-VERSION = 2
+VERSION = 3
 OUTPUT, LOG = "output", "log"
-"""The names of streams. Those of replicas are their numbers."""
+"""The names of a run's files in `streams`. A replica's file is named by its number."""
 
 
 def restart_path_of(output: Path) -> Path:
@@ -31,25 +32,33 @@ class Restart:
     streams: dict[str, list[int]] = field(default_factory=dict)
     """Each file's length and CRC-32."""
     state: dict[str, Any] | None = None
-    """None at the start."""
+    """It is None before the first save. `schema` says what it holds."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
             contents = json.loads(path.read_text(encoding="utf-8"), object_hook=_decode_array)
             version = contents.pop("version")
-            if version in (1, VERSION):
-                return cls(**from_format_1(contents) if version == 1 else contents)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"{path} is damaged, or is not a tripet restart file; --overwrite replaces it") from error
+            if version in (1, 2):
+                contents = from_format_2(from_format_1(contents) if version == 1 else contents, path.with_suffix(""))
+            if version in (1, 2, VERSION):
+                restart = cls(*(contents[key] for key in ("settings", "implied", "streams", "state")))
+                if restart.state is not None:
+                    check_state(restart.state, restart.settings)
+                return restart
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            message = f"{path} is damaged, or is not a tripet restart file ({cause}); --overwrite replaces it"
+            raise InputError(message) from error
         raise InputError(f"{path} has restart format {version}, and this tripet reads up to {VERSION}; upgrade tripet")
 
     def write(self, path: Path) -> None:
-        write_atomically(path, json.dumps({"version": VERSION, **vars(self)}, default=_encode_array))
+        contents = {"settings": self.settings, "implied": self.implied, "streams": self.streams, "state": self.state}
+        write_atomically(path, json.dumps({"version": VERSION, **contents}, default=_encode_array))
 
 
 def _encode_array(array: np.ndarray) -> dict[str, Any]:
-    """As bytes, because an optimiser's history has millions of numbers, and digits would take seconds."""
+    """Store it as bytes: an optimiser's history has millions of numbers, and digits would take seconds."""
     return {"dtype": array.dtype.str, "shape": array.shape, "base64": base64.b64encode(array.tobytes()).decode()}
 
 

@@ -14,14 +14,14 @@ from ase.md.verlet import VelocityVerlet
 from tripet.engine.potential import Potential
 from tripet.motion.integrator import thermodynamics
 from tripet.motion.settings import MDSettings
-from tripet.runs.simulation import Moment, Simulation
+from tripet.runs.dynamics import Simulation
 from tripet.validate.candidates import BreakdownError, Evaluator, blaming_calculator, require_finite
 from tripet.validate.documents import Data
 from tripet.validate.plan import Settings
 
 
 class Sample(NamedTuple):
-    """Of replicas laid end to end, with a total energy for each."""
+    """The state of replicas laid end to end, with a total energy for each."""
 
     energies: np.ndarray
     positions: np.ndarray
@@ -85,10 +85,9 @@ def samples_on_device(potential: Potential, starts: Sequence[Atoms], settings: S
     md, interval = MDSettings("nve", settings.timestep_fs, free_momentum=True), settings.nve_sample_steps
     with blaming_calculator():
         simulation = Simulation(potential, starts, md)
-        moments = simulation.moments(sys.maxsize, [interval])
-        for moment in chain([Moment(0, simulation.replicas)], moments):
+        for snapshot in chain([simulation.snapshot], simulation.run(sys.maxsize, [interval])):
             if simulation.failures:
-                raise BreakdownError(simulation.complaint(min(simulation.failures)))
-            if moment.step % interval == 0:
-                energies, columns = thermodynamics(moment.replicas, md)["total_energy"], moment.replicas.per_atom
+                raise BreakdownError(str(simulation.failures[min(simulation.failures)]))
+            if snapshot.step % interval == 0:
+                energies, columns = thermodynamics(snapshot.replicas, md)["total_energy"], snapshot.replicas.per_atom
                 yield Sample(energies, columns["positions"], columns["momenta"])
