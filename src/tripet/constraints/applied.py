@@ -25,7 +25,7 @@ class Constraints:
     def results(
         self, forces: np.ndarray, stress: np.ndarray, energy: float, md: bool
     ) -> tuple[np.ndarray, np.ndarray, float]:
-        """In dynamics only restraints add forces: rigid constraints act on the positions and momenta."""
+        """In dynamics only restraints change these, because rigid constraints act on the positions and momenta."""
         atoms = self.atoms
         forces, virial = (forces, 0) if md else self._project(forces)
         atoms.calc = SimpleNamespace(
@@ -34,7 +34,7 @@ class Constraints:
         forces, stress, energy = atoms.get_forces(md=md), atoms.get_stress(), atoms.get_potential_energy()
         if md:
             return forces, stress, energy
-        # Once more, since a restraint may pull against what is rigid.
+        # The forces are projected again, since a restraint may pull against what is rigid.
         forces, more = self._project(forces)
         if volume := atoms.cell.volume:
             stress = stress + full_3x3_to_voigt_6_stress(virial + more + self._restraints_virial()) / volume
@@ -43,7 +43,7 @@ class Constraints:
         return forces, stress, energy
 
     def move(self, positions: np.ndarray, cell: np.ndarray, md: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Where a move to this geometry ends. A change of the cell carries the constraints along."""
+        """The geometry at which a move toward this one ends. A change of the cell carries the constraints along."""
         atoms = self.atoms
         if (cell != atoms.cell.array).any():
             for symmetry in self._symmetries:

@@ -94,7 +94,7 @@ class _Chains(NamedTuple):
 
 
 class InternalEquations:
-    """Each sets a bond, an angle, a dihedral or a weighted sum of bonds to its target, in Å or degrees."""
+    """Each equation sets a bond, an angle, a dihedral or a weighted sum of bonds to its target, in Å or degrees."""
 
     def __init__(self, constraints: list[Any], atoms: Atoms) -> None:
         self._size, targets = len(atoms), list[float]()
@@ -123,7 +123,7 @@ class InternalEquations:
         return errors
 
     def gradients(self, positions: np.ndarray, cell: np.ndarray) -> tuple[sparse.sparray, np.ndarray]:
-        """Of each equation: by the flattened positions, and by a strain that carries the atoms along."""
+        """Each equation's gradient by the flattened positions, and by a strain that carries the atoms along."""
         shape = len(self.targets), 3 * self._size
         by_position, by_strain = sparse.csr_array(shape), np.zeros((len(self.targets), 3, 3))
         for indices, images, _, equations, weights in self._chains:
@@ -135,7 +135,7 @@ class InternalEquations:
         return by_position, by_strain
 
     def outrun_pair(self, positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray) -> list[int] | None:
-        """Two held atoms of which other images have come nearer, so that ASE would measure another bond."""
+        """Find a held pair for which another periodic image has come nearer, so that ASE would measure that one."""
         for indices, images, are_nearest, *_ in self._chains if pbc.any() else ():
             steps = np.diff(positions[indices] + images @ cell, axis=1)
             lengths = np.linalg.norm(steps, axis=2)
@@ -156,7 +156,7 @@ _MEASURES: dict[int, tuple[Any, Any]] = {
     3: (geometry.get_angles, geometry.get_angles_derivatives),
     4: (geometry.get_dihedrals, geometry.get_dihedrals_derivatives),
 }
-"""By the number of atoms in a chain: its value and its gradient, as functions of its `_arms`."""
+"""For a chain of 2, 3 or 4 atoms: the functions that give its value and its gradient from its `_arms`."""
 
 
 def _arms(points: np.ndarray) -> list[np.ndarray]:

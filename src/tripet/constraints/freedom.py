@@ -27,7 +27,7 @@ MASKS = FixAtoms | FixCartesian
 
 @contextmanager
 def blaming_constraints() -> Iterator[None]:
-    """ASE's constraints raise every kind of exception, and each concerns one structure only."""
+    """Turn any exception from ASE's constraints into a `StructureError`, so that it costs only one structure."""
     try:
         yield
     except (InputError, MemoryError):
@@ -47,10 +47,10 @@ def move_mask(atoms: Atoms) -> np.ndarray:
 
 
 def device_mask(atoms: Atoms, cell_moves: bool = False) -> np.ndarray | None:
-    """The move mask, if that says all that the constraints do. Otherwise they need the host."""
+    """The move mask, if it expresses all of the constraints. If not, they need the host, and this gives None."""
     movable = move_mask(atoms)
     for constraint in atoms.constraints:
-        # Selective dynamics is a mask where the free cell vectors are square to the fixed axes, as in most slabs.
+        # Selective dynamics is a mask where the free cell vectors are normal to the fixed axes, as in most slabs.
         if isinstance(constraint, FixScaled) and not cell_moves:
             if atoms.cell.array[constraint.mask[:, None] != constraint.mask].any():
                 return None
@@ -69,12 +69,12 @@ def unanchored_axes(atoms: Atoms, mask: np.ndarray | None) -> np.ndarray:
 
 
 def holds_momenta(constraint: Any) -> bool:
-    """A restraint only adds a force, though ASE's `ExternalForce` would add it to the momenta too."""
+    """False for a restraint, which only adds a force. ASE's `ExternalForce` would add that to the momenta too."""
     return not hasattr(constraint, "adjust_potential_energy")
 
 
 def is_pair_restraint(constraint: Any) -> bool:
-    """A force between two atoms, and not a spring to a point or a plane."""
+    """Whether it is a force between two atoms, and not a spring to a point or a plane."""
     return isinstance(constraint, ExternalForce | Hookean) and hasattr(constraint, "indices")
 
 

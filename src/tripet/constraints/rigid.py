@@ -18,12 +18,12 @@ from tripet.constraints.equations import ATOM_BY_ATOM, INTERNAL, LINEAR
 from tripet.errors import StructureError
 
 _SOFTENING = 1e-10
-"""Added to the unit diagonal of the multipliers' matrix, which is singular if some constraints imply another."""
+"""It is added to the unit diagonal of the multipliers' matrix, which is singular if some constraints imply another."""
 _LEAST_PIVOT = 1e-7
 """An equation with a smaller pivot is implied by the others."""
 _MOST_ITERATIONS = 200
 _LONGEST_CORRECTION = 0.1
-"""In Å, for one iteration toward constraints that are far from being met."""
+"""The longest move, in Å, in one iteration toward constraints that are far from being met."""
 
 
 def is_rigid(constraint: Any) -> bool:
@@ -89,7 +89,7 @@ class RigidConstraints:
     def _solve(
         self, start: np.ndarray, end: np.ndarray, cell: np.ndarray, start_errors: np.ndarray | float, is_far: bool
     ) -> np.ndarray:
-        """From far away, each iteration takes a short step along the gradients where it then is."""
+        """Iterate until the equations hold. With `is_far`, steps are short and the gradients are renewed for each."""
         self._linearize(start, cell)
         end = start + self._free_part(end - start)
         if not self._count:

@@ -22,7 +22,7 @@ class Symmetry(NamedTuple):
 
     positions: np.ndarray
     cell: np.ndarray
-    """Both are made exactly symmetric."""
+    """This and `positions` are made exactly symmetric."""
     orbits: np.ndarray
     """A label for each atom's orbit, below the number of atoms."""
     to_orbit: np.ndarray
@@ -32,42 +32,42 @@ class Symmetry(NamedTuple):
 
 
 def space_group(atoms: Atoms, tolerance: float) -> str | None:
-    """For example, "Fd-3m (227)"."""
+    """Its symbol and number, such as "Fd-3m (227)"."""
     dataset = _dataset(atoms, atoms.numbers, tolerance)
     return f"{dataset.international} ({dataset.number})" if dataset else None
 
 
 def find_symmetry(atoms: Atoms, movable: np.ndarray, tolerance: float) -> Symmetry | None:
-    """Of the operations that also keep what is fixed. None if there is only the identity."""
+    """The symmetry under those operations that also keep what is fixed. None if there is only the identity."""
     dataset = _dataset(atoms, 8 * atoms.numbers + movable @ [1, 2, 4], tolerance)
     if not dataset or len(dataset.rotations) == 1:
         return None
     rotations, shifts = _operations(dataset)
     cell = _symmetric_cell(atoms.cell.array, rotations)
-    turns = np.linalg.inv(cell) @ rotations.mT @ cell
+    cartesian = np.linalg.inv(cell) @ rotations.mT @ cell
     if not movable.all():
         masks = np.unique(movable, axis=0)[:, None, None]
-        keeps_masks = (abs(turns * masks - masks.mT * turns) < 1e-6).all(axis=(0, 2, 3))
-        rotations, shifts, turns = rotations[keeps_masks], shifts[keeps_masks], turns[keeps_masks]
+        keeps_masks = (abs(cartesian * masks - masks.mT * cartesian) < 1e-6).all(axis=(0, 2, 3))
+        rotations, shifts, cartesian = rotations[keeps_masks], shifts[keeps_masks], cartesian[keeps_masks]
 
     # A site is an atom of the primitive cell. Its copies are first laid exactly on the primitive lattice.
     scaled, sites = atoms.get_scaled_positions(wrap=False), dataset.mapping_to_primitive
-    leaders = np.unique(sites, return_index=True)[1]
+    firsts = np.unique(sites, return_index=True)[1]
     repeats = np.rint(atoms.cell.array @ np.linalg.inv(dataset.primitive_lattice))
-    errors = _wrapped((scaled - scaled[leaders[sites]]) @ repeats) @ np.linalg.inv(repeats)
+    errors = _wrapped((scaled - scaled[firsts[sites]]) @ repeats) @ np.linalg.inv(repeats)
     means = np.stack([np.bincount(sites, error) / np.bincount(sites) for error in errors.T], axis=1)
     scaled += means[sites] - errors
 
-    images = scaled[leaders] @ rotations.mT + shifts[:, None]
-    # Twice, because the remainder of a tiny negative number rounds to 1.
+    images = scaled[firsts] @ rotations.mT + shifts[:, None]
+    # The remainder is taken twice, because that of a tiny negative number rounds to 1.
     _, hit = KDTree(scaled % 1 % 1, boxsize=1).query(images)
     scaled += (_wrapped(scaled[hit] - images) @ np.linalg.inv(rotations).mT).mean(axis=0)[sites]
 
     targets = sites[hit]
-    stays = targets == np.arange(len(leaders))
-    projectors = np.einsum("gs,gij->sij", stays / stays.sum(axis=0), turns)
-    to_orbit = projectors @ turns[targets.argmin(axis=0)]
-    strain_projector = np.einsum("gik,gjl->ijkl", turns, turns).reshape(9, 9) / len(turns)
+    stays = targets == np.arange(len(firsts))
+    projectors = np.einsum("gs,gij->sij", stays / stays.sum(axis=0), cartesian)
+    to_orbit = projectors @ cartesian[targets.argmin(axis=0)]
+    strain_projector = np.einsum("gik,gjl->ijkl", cartesian, cartesian).reshape(9, 9) / len(cartesian)
     return Symmetry(scaled @ cell, cell, targets.min(axis=0)[sites], to_orbit[sites], strain_projector)
 
 
@@ -85,7 +85,7 @@ def _operations(dataset: Any) -> tuple[np.ndarray, np.ndarray]:
 
 @cache
 def _standard_operations(hall_number: int) -> tuple[np.ndarray, np.ndarray]:
-    """One for each rotation. The others differ from these by translations of the primitive lattice."""
+    """One operation for each rotation. The others differ from these by translations of the primitive lattice."""
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         operations: Any = spglib.get_symmetry_from_database(hall_number)
     rotations, firsts = np.unique(operations["rotations"], axis=0, return_index=True)
@@ -94,9 +94,9 @@ def _standard_operations(hall_number: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _dataset(atoms: Atoms, kinds: np.ndarray, tolerance: float) -> Any:
     cell = atoms.cell.array
-    # What the engine will refuse can crash or stall spglib.
-    is_sound = np.abs(np.vstack([cell, atoms.positions])).max() < 1e6 and np.linalg.svdvals(cell)[-1] > 0.05
-    if not (is_sound and atoms.pbc.all() and 0 < len(atoms) <= MOST_ATOMS):
+    # A structure that the engine will refuse can crash or stall spglib.
+    is_safe = np.abs(np.vstack([cell, atoms.positions])).max() < 1e6 and np.linalg.svdvals(cell)[-1] > 0.05
+    if not (is_safe and atoms.pbc.all() and 0 < len(atoms) <= MOST_ATOMS):
         return None
     if len(atoms) > _FEW_ATOMS:
         kinds = _split_by_surroundings(atoms, kinds, tolerance)
@@ -110,7 +110,7 @@ def _dataset(atoms: Atoms, kinds: np.ndarray, tolerance: float) -> Any:
 
 
 def _split_by_surroundings(atoms: Atoms, kinds: np.ndarray, tolerance: float) -> np.ndarray:
-    """Give other kinds to atoms that no operation can exchange.
+    """Label atoms as different kinds if their neighbours' distances show that no operation can exchange them.
 
     spglib tries every atom of the rarest kind, which takes half a minute for one vacancy among 1,700 atoms.
     """
@@ -130,7 +130,7 @@ def _split_by_surroundings(atoms: Atoms, kinds: np.ndarray, tolerance: float) ->
 
 
 def _symmetric_cell(cell: np.ndarray, rotations: np.ndarray) -> np.ndarray:
-    """The nearest cell that the rotations keep, by a strain without a turn."""
+    """The nearest cell that the rotations keep, reached by a strain with no rotation."""
     metric = (rotations.mT @ cell @ cell.T @ rotations).mean(axis=0)
     squares, axes = np.linalg.eigh(np.linalg.solve(cell, np.linalg.solve(cell, metric).T))
     return cell @ (axes * np.sqrt(squares)) @ axes.T

@@ -14,9 +14,9 @@ _VACUUM = 6.0
 """In Å: the least distance between atoms across a vacuum. Layered and molecular crystals stay well below it."""
 _CLEARANCE = 3.0
 """In Å. A vacuum also leaves this much between the largest atoms' covalent spheres, and holds a flat empty layer this
-thick. The first spares caesium, and the second spares most crystals a search for neighbours."""
+thick. The first keeps caesium from counting as vacuum. The second lets most crystals skip a search."""
 _CONTACT = 2 / 3
-"""Atoms within this share of a vacuum's width touch."""
+"""Atoms within this fraction of a vacuum's width count as touching."""
 _PLANES = np.array([miller for miller in product((-1, 0, 1), repeat=3) if miller > (0, 0, 0)]).T
 
 

@@ -95,10 +95,6 @@ class Integrator:
         self.tensors = [*state.changing.values(), self._row]
         """All that `step` changes."""
 
-    def has_results(self, replicas: Columns) -> bool:
-        """Whether these columns bring the forces with them. If not, `take_results` must precede the first step."""
-        return ("restrained_forces" if self._restrained else "forces") in replicas.names
-
     def begin(self, noise: np.ndarray | None) -> None:
         """Upload a row of noise for each of the coming steps."""
         if noise is not None:

@@ -152,7 +152,7 @@ class Pool:
         def weights(sizes: np.ndarray) -> np.ndarray:
             return np.where(sizes > self._batch_atoms, self._held_atoms, np.maximum(sizes, 1))
 
-        space, taken = self._held_atoms - weights(self._staying_sizes).sum(), []
+        space, taken = self._held_atoms - weights(self._staying_sizes).sum(), list[Columns]()
         while self._waiting:
             part = self._waiting.popleft()
             totals = weights(part.sizes).cumsum()

@@ -123,7 +123,7 @@ class DeviceState:
         """The named columns, or else all of them, of the structures at these places."""
         if not len(places):
             return NOTHING
-        selected = {}
+        selected: dict[str, Tensor] = {}
         for tensors, rows in ((self._per_atom, self.on_host.rows_of(places)), (self._per_structure, places)):
             sources = torch.from_numpy(rows).to(self.device)
             selected |= {name: tensor[sources] for name, tensor in tensors.items() if names is None or name in names}

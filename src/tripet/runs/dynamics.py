@@ -95,7 +95,8 @@ class Simulation:
                 self.failures[index] = Failure(0, str(error))
         self.replicas = Columns.join(parts).updated(Columns.from_saved(saved["replicas"]) if saved else Columns({}, {}))
         self._build()
-        while self.replicas and not self._integrator.has_results(self.replicas):
+        # A new run has no forces yet, and a restart file may leave its results out.
+        while self.replicas and not self.replicas.names.issuperset(self._integrator.state.saved_names):
             self._integrator.take_results(potential.compute(self._integrator.system))
             self._accept(*self._integrator.read(), self.step)
 

@@ -55,7 +55,7 @@ def dtype_of(name: str) -> type:
 
 def state_columns(settings: dict[str, Any]) -> Shapes:
     """The columns, other than results, that a run with these settings must have."""
-    groups = ["all", settings["command"], settings.get("optimizer")]
+    groups = ["all", settings["command"], settings.get("optimizer", "")]
     if settings.get("ensemble", "nve") != "nve":
         groups += [settings["thermostat"], settings["ensemble"]]
     return {name: shape for group in groups for name, shape in GROUPS.get(group, {}).items()}
