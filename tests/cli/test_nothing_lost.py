@@ -93,6 +93,7 @@ def test_overwriting_takes_more_replicas_but_no_other_runs_files(cli, refused, c
     cli(f"{md} -o out.xyz --replicas 2")
     cli(f"{md} -o out.xyz --replicas 3 --overwrite")
     before = contents()
+    refused(f"{md} -o out.xyz --replicas 2", "left among the new ones: out-2.xyz")
     refused(f"{md} -o out.xyz --replicas 4 --overwrite", "out-3.xyz is another run's output")
     assert contents() == before
 

@@ -105,6 +105,10 @@ class Destination:
     ) -> Iterator["Output"]:
         """`given` names the settings that the user chose. The first stream's file holds the lock."""
         paths = [stream.path for stream in streams.values()]
+        is_dynamics = settings.get("command") == "md"
+        if not (self.overwrite or self.resume):
+            # Neither option would help with these, so they are named before `check` recommends one.
+            refuse_leftovers(self._leftovers(paths, is_dynamics), "output")
         self.check(*paths)
         self._check_owners(paths)
         was_there = any(stream.path.exists() for name, stream in streams.items() if name != LOG)
@@ -114,7 +118,7 @@ class Destination:
             try:
                 output = Output(self, streams, settings)
                 # This follows the lock, so that of two runs that start together, one sees the other's first file.
-                leftovers = self._leftovers(paths, settings.get("command") == "md")
+                leftovers = self._leftovers(paths, is_dynamics)
                 if self.resume and self.restart_path.exists():
                     output.resume(was_there or removed_empty_output(self.restart_path), bool(leftovers), given)
                 if output.resumed_state is None:

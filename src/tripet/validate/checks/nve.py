@@ -55,6 +55,7 @@ def measure(evaluator: Evaluator, plan: Plan, progress: Progress) -> Data:
 
 
 def _state_key(replica: int) -> str:
+    """The names are part of the progress folder's format, in which the first replica has no number."""
     return f"nve-state-{replica}" if replica else "nve-state"
 
 
