@@ -214,7 +214,7 @@ def test_a_torch_without_working_onednn_operations_takes_plain_products(stand_in
         torch.ops.mkldnn, "_linear_pointwise", stand_in and SimpleNamespace(default=stand_in), raising=False
     )
     monkeypatch.setattr(affine, "_LARGEST_UNPACKED", {})
-    monkeypatch.setattr(affine, "_has_exact_onednn", affine._has_exact_onednn.__wrapped__)
+    monkeypatch.setattr(affine, "packs_weights", affine.packs_weights.__wrapped__)
     assert_same(tripet.load(model, device="cpu", precision="fp32").evaluate([water])[0], expected, 1e-3)
 
 

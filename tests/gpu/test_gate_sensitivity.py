@@ -53,7 +53,7 @@ def test_summing_inside_the_tensor_core_fails_the_gate(shape, monkeypatch):
         def make_affine(weight, bias, precision):
             return partial(SplitAffine.apply, inside, weight, bias)
 
-        monkeypatch.setattr("tripet.backends.plain.ops.make_affine", make_affine)
+        monkeypatch.setattr("tripet.backends.plain.backend.make_affine", make_affine)
         return pooled_errors(tripet.load(checkpoint, precision="fp32", fused=False).evaluate(frames), exact)
 
     inside, outside = errors_of(True), errors_of(False)

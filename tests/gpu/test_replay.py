@@ -3,6 +3,7 @@
 import gc
 import json
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -179,3 +180,20 @@ def test_no_positions_cross_to_the_host_under_torchsim(monkeypatch, tmp_path):
     assert 0 < sum(crossed) < 512 < system.positions.nbytes and outputs["forces"].is_cuda
     expected = np.concatenate([result.forces for result in model.potential.evaluate(frames)])
     np.testing.assert_array_equal(outputs["forces"].cpu(), expected)
+
+
+@pytest.mark.parametrize("variant", ["like_mad_1p5", "legacy", "conditioning"])
+def test_a_captured_step_goes_on_with_refreshed_weights(variant):
+    options = {"non_conservative": "forces"} if variant == "like_mad_1p5" else {}
+    potential, atoms = tripet.load(checkpoint_path(variant), **options), structure("water_24")
+    before, random = potential.evaluate_one(atoms), torch.Generator().manual_seed(0)
+    weights = {
+        name: weight * (1 + 0.1 * torch.randn(weight.shape, generator=random)) if weight.is_floating_point() else weight
+        for name, weight in potential.checkpoint.weights.items()
+    }
+    core = potential._engine.core
+    with core.backend.running():
+        core.refresh(weights)
+    after = potential.evaluate_one(atoms)
+    assert_same(after, tripet.load(replace(potential.checkpoint, weights=weights), **options).evaluate_one(atoms), 0)
+    assert after.energy != before.energy and potential.statistics["captures"] == 1

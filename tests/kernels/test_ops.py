@@ -12,7 +12,7 @@ from oracle import structure
 from tripet.backends.plain.backend import PlainBackend
 from tripet.checkpoint.seeded import SHAPES
 from tripet.numerics.precisions import PRECISIONS
-from tripet.ops.weights import AffineNorm, Linear, Norm, Projection, Table
+from tripet.ops.weights import AffineNorm, Attention, Buffers, Embedding, Head, Linear, Mlp, Norm, Projection
 from tripet.structures.checks import Checker
 from tripet.structures.packing import pack
 from tripet.structures.readings import COLUMNS
@@ -60,23 +60,26 @@ class Bench:
         rows = self.ops.input(
             self.by_row(size * self.stored(self._edge_count if of_edges else self.atoms, width) + mean), of_edges
         )
-        self._inputs.append(rows if torch.is_tensor(rows) else replace(rows, width=width))
+        self._inputs.append(rows if torch.is_tensor(rows) else rows._replace(width=width))
         return self._inputs[-1]
 
-    def linear(self, x, inputs=WIDTH, outputs=WIDTH, add=(), **kind):
+    def layer(self, inputs=WIDTH, outputs=WIDTH, **kind):
         bias = self.values(102, outputs) if "geometry" in kind else self.values(outputs)
-        linear = Linear("", self.values(outputs, inputs) / max(inputs, 1) ** 0.5, bias, **kind)
-        return self.ops.linear(x, self.prepared(linear), add)
+        return self.prepared(Linear("", self.values(outputs, inputs) / max(inputs, 1) ** 0.5, bias, **kind))
+
+    def mlp(self, inputs=WIDTH, hidden=WIDTH, outputs=WIDTH, activation="silu", **kind):
+        first = self.layer(inputs, hidden * (1 + (activation == "gated")), activation=activation, **kind)
+        return Mlp(first, self.layer(hidden, outputs))
 
     def prepared(self, linear):
-        return self._backend.prepare(linear, self._precision)
+        return self._backend.prepare(linear, self._precision, Buffers(DEVICE))
 
     def run(self, operation):
         """What it gives, the gradients of its inputs, and what reaches the atoms' energies and forces."""
         outputs = operation(self)
         tensors = [rows if torch.is_tensor(rows) else self.ops.output(rows) for rows in outputs]
         seeds = [(rows, self.by_row(self.stored(*values.shape))) for rows, values in zip(outputs, tensors, strict=True)]
-        seeds = [seed for seed in seeds if getattr(seed[0], "slot", None) or getattr(seed[0], "grad_fn", None)]
+        seeds = [seed for seed in seeds if getattr(seed[0], "source", None) == [] or getattr(seed[0], "grad_fn", None)]
         tensors += self.ops.backward(seeds, self._inputs)
         table = torch.zeros(self.atoms, COLUMNS, dtype=torch.float64, device=DEVICE)
         self._edge_set.add_to(table)
@@ -112,35 +115,30 @@ def assert_twins(operation, precision="fp16x3", gradients=True):
                 results.append(bench.run(operation))
     assert any(values.any() for values in results[1])
     for fused, plain in zip(*results, strict=True):
+        fused = fused[:, : plain.shape[1]]  # Without its padding.
         torch.testing.assert_close(fused, plain, rtol=0, atol=4e-6 * plain.abs().max().item())
 
 
 def residuals(b):
-    return [b.linear(b.rows(), add=(b.rows(), b.rows())), b.linear(b.rows(of_edges=False))]
+    return [b.ops.linear(b.rows(), b.layer(), (b.rows(), b.rows())), b.ops.linear(b.rows(of_edges=False), b.layer())]
 
 
 def silu(b):
-    return [b.linear(b.linear(b.rows(), add=add, activation="silu")) for add in ((), (b.rows(),))]
+    return [b.ops.mlp(b.rows(), b.mlp())]
 
 
 def gated_after_rms_norm(b):
     x = b.rows()
-    return [b.linear(b.linear(x, outputs=2 * WIDTH, norm=RMS, activation="gated"), add=(x,))]
+    return [b.ops.mlp(x, b.mlp(norm=RMS, activation="gated"), [x])]
 
 
 def edge_inputs(b):
-    layers = (
-        b.linear(x, width, activation="silu", geometry=b.values(WIDTH, 4))
-        for x, width in ((None, 0), (b.rows(), WIDTH))
-    )
-    return [b.linear(hidden) for hidden in layers]
+    return [b.ops.mlp(x, b.mlp(width, geometry=b.values(WIDTH, 4))) for x, width in ((None, 0), (b.rows(), WIDTH))]
 
 
 def edge_pairs(b, in_part=False):
-    edges = b.rows(mean=1.0)
-    paired = b.ops.pair_with_reverse(edges, b.rows() if in_part else None)
-    hidden = b.linear(paired, 2 * WIDTH, 2 * WIDTH, activation="silu", input_sections=2)
-    return [b.linear(hidden, 2 * WIDTH, add=(edges,))]
+    weights = b.mlp(2 * WIDTH, 2 * WIDTH, input_sections=2)
+    return [b.ops.combine(b.rows(), b.rows(mean=1.0), b.rows() if in_part else None, weights)]
 
 
 def edge_pairs_of_a_part(b):
@@ -149,11 +147,11 @@ def edge_pairs_of_a_part(b):
 
 def norms(b):
     affine = [b.ops.normalize(b.rows(), AffineNorm(norm, b.stored(WIDTH), b.stored(WIDTH))) for norm in (RMS, LAYER)]
-    return [*affine, b.linear(b.linear(b.rows(mean=1.0), norm=LAYER, activation="silu"))]
+    return [*affine, b.ops.mlp(b.rows(mean=1.0), b.mlp(norm=LAYER))]
 
 
-def tables(b):
-    of_nodes, of_edges = (Table(b.stored(102, WIDTH), key, WIDTH) for key in ("element", "neighbor_element"))
+def embeddings(b):
+    of_nodes, of_edges = (Embedding(b.stored(102, WIDTH), key, WIDTH) for key in ("element", "neighbor_element"))
     return [b.ops.look_up(of_nodes, add=b.rows(of_edges=False)), b.ops.look_up(of_edges)]
 
 
@@ -161,42 +159,59 @@ def averages(b):
     return [b.ops.average_with_reverse(b.rows(), b.rows(), None)]
 
 
+def head(b, by_atom=(), bypass=None):
+    projections = tuple(Projection(b.stored(*by_atom, WIDTH), b.values(*by_atom or [1])) for _ in range(2))
+    return Head((b.layer(activation="silu"),), (b.layer(activation="silu"),), bypass, projections)
+
+
 def read_out(b):
-    nodes, edges = (b.linear(b.rows(of_edges), activation="silu") for of_edges in (False, True))
-    first, second = (Projection(b.stored(WIDTH), b.values(1)) for _ in range(2))
-    b.ops.read_out(nodes, first, edges, second)
+    b.ops.read_out(b.rows(of_edges=False), b.rows(), None, [(head(b), None)])
+    return []
+
+
+def two_heads_with_a_seed_for_each_atom(b):
+    heads = [(head(b, (b.atoms,), b.layer()), None) for _ in range(2)]
+    b.ops.read_out(b.rows(of_edges=False), b.rows(), b.layer(WIDTH, 2 * WIDTH, norm=RMS, activation="gated"), heads)
+    return []
+
+
+def silu_after_a_residual(b):
+    shared = b.layer(activation="silu")
+    b.ops.read_out(b.rows(of_edges=False), b.rows(), shared, [(head(b, bypass=b.layer()), None)])
     return []
 
 
 def pool(b):
     out = b.stored(b.atoms, 3 * WIDTH)[:, : 2 * WIDTH + 2]
-    b.ops.pool(out, b.ops.detached(b.rows(of_edges=False)), b.ops.detached(b.rows()))
-    return [out, *averages(b)]
+    b.ops.read_out(b.rows(of_edges=False), b.rows(), None, [(Head((), ()), out), (head(b), None)])
+    return [out]
 
 
-def attention(heads):
+def attention(heads, norm=RMS):
     size = (WIDTH // heads) ** -0.25  # Logits of about 1, as the folded scale makes them.
 
-    def after_norm(b):
+    def operation(b):
         bias = torch.nn.functional.pad(b.values(WIDTH), (0, 2 * WIDTH))
-        qkv = b.prepared(Linear("", size * b.values(3 * WIDTH, WIDTH) / WIDTH**0.5, size * bias, RMS))
-        return b.ops.attend(*(b.ops.linear(b.rows(of_edges), qkv) for of_edges in (False, True)), heads)
+        qkv = b.prepared(Linear("", size * b.values(3 * WIDTH, WIDTH) / WIDTH**0.5, size * bias, norm))
+        nodes = b.rows(of_edges=False)
+        return b.ops.attention(nodes, b.rows(), Attention(qkv, b.layer(), b.layer(), heads), [nodes])
 
-    return after_norm
+    return operation
 
 
 def attention_without_a_norm(b):
-    return b.ops.attend(b.rows(False, 3 * WIDTH, 0.3), b.rows(True, 3 * WIDTH, 0.3), HYPERS.num_heads)
+    return attention(HYPERS.num_heads, None)(b)
 
 
-PRODUCTS = [residuals, silu, gated_after_rms_norm, edge_inputs, edge_pairs]
+PRODUCTS = [residuals, silu, silu_after_a_residual, gated_after_rms_norm, edge_inputs, edge_pairs]
 HOPPER_TILES = [(1, 64, 1, 3), (1, 128, 1, 2), (2, 128, 1, 2), (2, 128, 2, 2)]
 PORTABLE_TILES = [(64, 64, 4, 3), (64, 128, 4, 2)]
 
 
-@pytest.mark.parametrize(
-    "operation", [edge_pairs_of_a_part, norms, tables, averages, read_out, pool, attention_without_a_norm]
-)
+OTHERS = [edge_pairs_of_a_part, norms, embeddings, averages, read_out, two_heads_with_a_seed_for_each_atom, pool]
+
+
+@pytest.mark.parametrize("operation", [*OTHERS, attention_without_a_norm])
 def test_other_operations(operation):
     assert_twins(operation)
 
@@ -209,12 +224,14 @@ def test_a_layer_norm_keeps_its_accuracy_under_a_large_mean(layout, width):
             # FP32 holds these values, and their sums, exactly.
             values = (256 * b.values(b._edge_count, width)).round() / 256 + 4096
             made = b.ops.input(b.by_row(b._backend.store(values)), True)
-            return made if torch.is_tensor(made) else replace(made, width=width)
+            return made if torch.is_tensor(made) else made._replace(width=width)
 
         if layout == "rows":
-            return [b.linear(b.linear(rows(), width, norm=LAYER, activation="silu"))]
-        paired = b.ops.pair_with_reverse(rows(), None if layout == "pairs" else rows())
-        return [b.linear(b.linear(paired, 2 * width, activation="silu", input_sections=2))]
+            return [b.ops.mlp(rows(), b.mlp(width, norm=LAYER))]
+        # The output layer is as large as the residuals, which would otherwise hide any error.
+        output = b.prepared(Linear("", 1024 * b.values(width, WIDTH), b.values(width)))
+        weights = replace(b.mlp(2 * width, input_sections=2), output=output)
+        return [b.ops.combine(rows(), rows(), None if layout == "pairs" else rows(), weights)]
 
     assert_twins(operation, gradients=False)
 

@@ -159,6 +159,11 @@ class Checkpoint:
             digest.update(targets)
         return digest.hexdigest()
 
+    def last_layer(self, target: str, kind: str, readout: int) -> str:
+        """The name of the layer that ends a "node" or "edge" head. It ends in the name of the target's one block."""
+        prefix = f"{kind}_last_layers.{target}.{readout}."
+        return next(name for name in self.weights if name.startswith(prefix)).rpartition(".")[0]
+
     def select_targets(self, variants: Mapping[str, str | None]) -> dict[str, str]:
         """The target for each head that the model has. Direct heads follow the energy's variant unless named."""
         allowed = {*(name for names in HEADS.values() for name in names), "energy_uncertainty"}

@@ -13,14 +13,13 @@ from torch import Tensor
 from tripet.checkpoint.contents import Checkpoint
 from tripet.engine.heads import Request
 from tripet.engine.passes import run_whole
-from tripet.model.folding import fold
-from tripet.model.network import Network, Readout
-from tripet.model.wiring import BACKBONE
+from tripet.model.folding import Folder, Folding, projections_of
+from tripet.model.network import BACKBONE, Network
 from tripet.numerics.strategy import Arithmetic
 from tripet.ops.composition import Composition
 from tripet.ops.dispersion import Dispersion
 from tripet.ops.protocol import Backend, EdgeSet, FarTerm, NeighborList, Pairs, Share, Term
-from tripet.ops.weights import Linear
+from tripet.ops.weights import Buffers, Linear
 from tripet.ops.zbl import zbl_table
 from tripet.structures.readings import Readings
 from tripet.structures.system import System
@@ -47,15 +46,25 @@ class Core:
         arithmetic: Arithmetic,
         backend: Backend[Any],
         device: torch.device,
+        folding: Folding,
     ) -> None:
         self.hypers, self.backend, self.device, self._arithmetic = checkpoint.hypers, backend, device, arithmetic
-        width = self.hypers.head_width
-        self.products = [Product("attention", width, width, arithmetic.for_attention(width).name)]
-        self.weight_bytes = 0
-        self._network = fold(checkpoint, targets, device, self._list_and_prepare, backend.store)
+        self._checkpoint, self._targets, self._buffers = checkpoint, targets, Buffers(device)
+        self._folding = replace(folding, device=folding.device or device)
+        with torch.no_grad():
+            self.refresh(checkpoint.weights)
         self._terms = _added_terms(checkpoint, targets["energy"], backend, device)
         self.reach = max(self.hypers.cutoff, *(term.reach for term in self._terms))
         self._dispersion: FarTerm | None = None
+
+    def refresh(self, weights: dict[str, Tensor]) -> None:
+        """Fold and prepare these weights in place of the last, so that captured steps go on with them."""
+        width, checkpoint = self.hypers.head_width, replace(self._checkpoint, weights=weights)
+        self.products = [Product("attention", width, width, self._arithmetic.for_attention(width).name)]
+        self.weight_bytes = 0
+        self._buffers.rewind()
+        folder = Folder(checkpoint, self._folding, self.backend, self._list_and_prepare, self._buffers)
+        self.network: Network[Any] = folder.network(self._targets)
 
     def add_dispersion(self, constants: Dispersion) -> None:
         """Before the first step."""
@@ -79,14 +88,20 @@ class Core:
             name: torch.zeros(shape, dtype=self.backend.dtype, device=self.device) for name, shape in shapes.items()
         }
 
-    def network_for(self, request: Request) -> Network[Any]:
-        if not request.projections:
-            return self._network
-        readouts = tuple(
-            Readout(replace(readout.node, projection=node), replace(readout.edge, projection=edge))
-            for readout, (node, edge) in zip(self._network.readouts["energy"], request.projections, strict=True)
-        )
-        return replace(self._network, readouts=self._network.readouts | {"energy": readouts})
+    def seeded(self, seeds: Mapping[str, Tensor]) -> Network[Any]:
+        """The network whose energy is the sum of these heads' pooled features, each weighted by its seed.
+
+        A head's seeds are one vector, or a matrix with a row for each atom. Without any, the energy is the model's.
+        """
+        if not seeds:
+            return self.network
+        heads = self.network.heads | {
+            "energy": tuple(replace(x, projections=None) for x in self.network.heads["energy"])
+        }
+        for name, values in seeds.items():
+            pairs = zip(heads[name], projections_of(values, self.backend, self.hypers.readouts), strict=True)
+            heads[name] = tuple(replace(head, projections=projections) for head, projections in pairs)
+        return replace(self.network, heads=heads)
 
     def compute(
         self,
@@ -111,10 +126,10 @@ class Core:
                 self._dispersion.add_to(table if beside_heads is None else beside_heads, pairs, share)
         pooled = self.new_pooled(atoms, request)
         if atoms:
-            edges = pairs.edges(edge_capacity)
-            run(self.network_for(request), edges, pooled, request.gradients)
+            network, edges = self.seeded(request.seeds), pairs.edges(edge_capacity)
+            run(network, edges, pooled, request.gradients)
             edges.add_to(table)
-        additive = request.apply_heads(pairs, pooled, readings, self.hypers)
+        additive = request.apply_heads(pairs, pooled, readings, self.network)
         if beside_heads is not None:
             request.add_to_heads(table, beside_heads, pairs)
         for values in (table, *additive):
@@ -132,7 +147,7 @@ class Core:
             precision = self._arithmetic.for_product(inputs, outputs)
             self.products.append(Product(linear.name, inputs, outputs, precision.name))
             self.weight_bytes += inputs * outputs * linear.input_sections * self.backend.prepared_bytes(precision)
-        return self.backend.prepare(linear, precision)
+        return self.backend.prepare(linear, precision, self._buffers)
 
 
 def _added_terms(checkpoint: Checkpoint, target: str, backend: Backend[Any], device: torch.device) -> list[Term]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 import torch
 
+from tripet.backends.cpu.backend import CpuBackend
 from tripet.backends.plain.backend import PlainBackend
 from tripet.checkpoint.contents import Checkpoint
 from tripet.engine.core import Core
@@ -16,6 +17,7 @@ from tripet.engine.ranks import Ranks
 from tripet.engine.results import Result, collect
 from tripet.errors import OutOfMemoryError, StructureError
 from tripet.host_memory import is_allocation_failure, reuse_freed_memory
+from tripet.model.folding import Folding
 from tripet.numerics.strategy import Arithmetic
 from tripet.ops.protocol import Backend
 from tripet.structures.checks import Checker
@@ -39,17 +41,19 @@ class Engine:
         device: torch.device,
         budget: int | None,
         ranks: Ranks | None,
+        folding: Folding | None = None,
     ) -> None:
-        hypers = checkpoint.hypers
+        hypers, folding = checkpoint.hypers, folding or Folding()
         self._checker, self.device = Checker(checkpoint.elements, hypers), device
-        if device.type == "cpu":
+        if (folding.device or device).type == "cpu":
             reuse_freed_memory()
-        backend_type: Callable[..., Backend[Any]] = PlainBackend
+        is_cpu_fp32 = device.type == "cpu" and arithmetic.precision.name == "fp32" and not folding.trainable
+        backend_type: Callable[..., Backend[Any]] = CpuBackend if is_cpu_fp32 else PlainBackend
         if is_fused:
             from tripet.backends.kernels.backend import FusedBackend as backend_type  # type: ignore[no-redef]
         backend = backend_type(self._checker, hypers, arithmetic.for_attention(hypers.head_width), device)
         with backend.running():
-            self.core = Core(checkpoint, targets, arithmetic, backend, device)
+            self.core = Core(checkpoint, targets, arithmetic, backend, device, folding)
         self.planner = Planner(self.core, budget, ranks)
         self.replayer: Replayer | None = None
         if is_fused:

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 import torch
 from ase import Atoms
+from torch.nn.functional import pad
 
 from tripet.checkpoint.contents import Checkpoint
 from tripet.engine.core import Core
@@ -13,8 +14,6 @@ from tripet.engine.heads import DirectHead, Request
 from tripet.engine.llpr import Llpr
 from tripet.engine.results import Result
 from tripet.errors import MissingOutputError, StructureError
-from tripet.model.folding import energy_projection
-from tripet.ops.weights import Projection
 from tripet.structures.voigt import to_voigt
 
 
@@ -65,23 +64,18 @@ class Ensembles:
         return Request(gradients=False, whitening=self._energy.whitening.to(self._core.device))
 
     @cached_property
-    def _member_layers(self) -> tuple[Request, torch.Tensor, torch.Tensor]:
-        """A request whose last layers are views of one tensor, that tensor, and its values for each member."""
-        checkpoint, core = self._checkpoint, self._core
-        readouts, kinds = range(checkpoint.hypers.readouts), ("node", "edge")
-        means = [energy_projection(checkpoint, self._targets["energy"], kind, k) for k in readouts for kind in kinds]
-        shifts = self._energy.deviations(1).reshape(-1, len(means), checkpoint.hypers.d_head)
-        with core.backend.running():
-            members = core.backend.store(torch.stack([mean.weight for mean in means]) + shifts)
-            weights = members[0].clone()
-            layers = [Projection(row, mean.bias.to(core.device)) for row, mean in zip(weights, means, strict=True)]
-        return Request(projections=list(zip(layers[::2], layers[1::2], strict=True))), weights, members
+    def _member_layers(self) -> tuple[Request, torch.Tensor]:
+        """A request that is seeded by a last layer, and each member's last layer."""
+        mean, readouts = self._core.network.last_layers["energy"].detach()[:, 0], self._checkpoint.hypers.readouts
+        deviations = self._energy.deviations(1).reshape(-1, readouts, len(mean) // readouts - 2)
+        with self._core.backend.running():
+            return Request(seeds={"energy": mean.clone()}), mean + pad(deviations, (0, 2)).flatten(1).to(mean)
 
     def _members(self, atoms: Atoms) -> list[Result]:
-        """One step each. Changing the weights in place lets them all replay one graph."""
-        (request, weights, members), results = self._member_layers, []
+        """One step each. Changing the seeds in place lets them all replay one graph."""
+        (request, members), results = self._member_layers, []
         for member in members:
-            weights.copy_(member)
+            request.seeds["energy"].copy_(member)
             results.append(self._run(atoms, request))
         return results
 

@@ -1,31 +1,26 @@
 """What a step is asked for, and the outputs that are linear in pooled features: direct heads and LLPR's uncertainty.
 
-Pooled features are (atoms, readouts, node width + edge width + 2); see `Ops.pool`.
+Pooled features are (atoms, readouts, node width + edge width + 2); see `Ops.read_out`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tripet.checkpoint.contents import Checkpoint, Hypers
+from tripet.checkpoint.contents import Checkpoint
 from tripet.errors import MissingOutputError
-from tripet.model.folding import last_layer
-from tripet.model.wiring import BACKBONE
+from tripet.model.network import BACKBONE, Network
 from tripet.ops.protocol import Pairs
-from tripet.ops.weights import Projection
 from tripet.structures.readings import FORCE, STRESS, UNCERTAINTY, Readings
-from tripet.structures.voigt import to_voigt
 
 
 @dataclass(frozen=True)
 class DirectHead:
     """Forces or stress, predicted in place of a gradient."""
 
-    weight: Tensor
-    """From the pooled features to the outputs."""
     scales: Tensor
     """By element."""
     is_variant: bool
@@ -34,14 +29,7 @@ class DirectHead:
     def of(checkpoint: Checkpoint, targets: Mapping[str, str], head: str, device: torch.device) -> "DirectHead":
         if head not in targets:
             raise MissingOutputError(f"{checkpoint.name} has no direct {head} head for {targets['energy']}")
-        rows, target = [], targets[head]
-        for readout in range(checkpoint.hypers.readouts):
-            (node, node_bias), (edge, edge_bias) = (
-                last_layer(checkpoint, target, kind, readout) for kind in ("node", "edge")
-            )
-            rows += [node.T, edge.T, node_bias[None], edge_bias[None]]
-        weight = to_voigt(torch.cat(rows).unflatten(1, (3, 3))) if head == "stress" else torch.cat(rows)
-        return DirectHead(weight.to(device), checkpoint.targets[target].scales[:, None].to(device), "/" in target)
+        return DirectHead(checkpoint.targets[targets[head]].scales[:, None].to(device), "/" in targets[head])
 
 
 class Additive(NamedTuple):
@@ -62,18 +50,21 @@ class Request:
     """LLPR's, for the energy's uncertainty."""
     features: str | None = None
     """Whose pooled features to give: a head's, or the backbone's."""
-    projections: Sequence[tuple[Projection, Projection]] = ()
-    """Other last layers for the energy: the node's and the edge's, for each readout."""
+    seeds: Mapping[str, Tensor] = field(default_factory=dict)
+    """What to differentiate in place of the energy; see `Core.seeded`."""
 
     @property
     def pooled(self) -> list[str]:
         return [name for name in (*self.direct, self.whitening is not None and "energy", self.features) if name]
 
-    def apply_heads(self, pairs: Pairs, pooled: Mapping[str, Tensor], readings: Readings, hypers: Hypers) -> Additive:
+    def apply_heads(
+        self, pairs: Pairs, pooled: Mapping[str, Tensor], readings: Readings, network: Network[Any]
+    ) -> Additive:
         elements, whitened = pairs.checked.element_rows, None
         table = readings.table[: len(elements)]
         for name, head in self.direct.items():
-            predicted = pooled[name].flatten(1).double() @ head.weight * head.scales.index_select(0, elements)
+            predicted = pooled[name].flatten(1).double() @ network.last_layers[name].detach()
+            predicted *= head.scales.index_select(0, elements)
             # The gradient's NaN is what marks two atoms at one point.
             table[:, FORCE if name == "forces" else STRESS].mul_(0).add_(predicted)
         if self.whitening is not None:
@@ -83,7 +74,7 @@ class Request:
         if self.features and readings.features is not None:
             # LLPR takes the readouts in turn. The backbone's features have all their nodes first.
             features = pooled[self.features][:, :, :-2]
-            pieces = features.tensor_split([hypers.d_node], dim=2) if self.features == BACKBONE else [features]
+            pieces = features.tensor_split([network.hypers.d_node], dim=2) if self.features == BACKBONE else [features]
             readings.features[: len(table)] = torch.cat([piece.flatten(1) for piece in pieces], dim=1)
             readings.features[len(table) :].zero_()
         return Additive(readings.features, whitened)

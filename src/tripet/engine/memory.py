@@ -67,9 +67,9 @@ class Footprint:
 
         def peak(atoms: int, edges: int) -> int:
             with core.backend.running(), core.backend.sample(atoms, edges) as edge_set:
-                pooled = core.new_pooled(atoms, request)
+                network, pooled = core.seeded(request.seeds), core.new_pooled(atoms, request)
                 with _Meter() as meter, torch.autograd.graph.saved_tensors_hooks(meter.note_saved, lambda saved: saved):
-                    run(core.network_for(request), edge_set, pooled, request.gradients)
+                    run(network, edge_set, pooled, request.gradients)
             return int(meter.peak * (_AUTOGRAD_MARGIN if meter.met_autograd else 1))
 
         # Differences leave out what does not grow, such as the weights that an emulated precision splits.

@@ -29,7 +29,8 @@ from tripet.engine.results import Result, collect
 from tripet.engine.rotations import RotationalAverage
 from tripet.engine.tensors import TensorResults, as_system, structures_of
 from tripet.errors import InputError
-from tripet.model.wiring import BACKBONE
+from tripet.model.folding import Folding
+from tripet.model.network import BACKBONE
 from tripet.numerics.selection import select_arithmetic, select_device, supports_kernels
 from tripet.numerics.strategy import Arithmetic
 from tripet.ops.dispersion import DEFAULT_REACH, Dispersion
@@ -49,6 +50,8 @@ _BATCH_BYTES = {"cpu": GIB // 9, "cuda": 16 * GIB}
 _MOST_BATCH_ATOMS = 2**16
 """For a narrow model, whose neighbour lists outweigh its activations."""
 
+_LAST_LAYER_FEATURES = Request(gradients=False, features="energy")
+
 
 def open_checkpoint(model: Model = DEFAULT_MODEL, version: str | None = None) -> Checkpoint:
     return model if isinstance(model, Checkpoint) else read_checkpoint(locate(model, version))
@@ -64,7 +67,7 @@ def load(model: Model = DEFAULT_MODEL, *, version: str | None = None, **options:
 class Potential:
     """A model on one device, at one precision. Make one with `tripet.load`."""
 
-    def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
+    def __init__(self, checkpoint: Checkpoint, options: Options, folding: Folding | None = None) -> None:
         ranks = join_ranks(options.device) if options.distributed else None
         self.checkpoint, self.options = checkpoint, options
         self.device = ranks.device if ranks else select_device(options.device)
@@ -77,7 +80,7 @@ class Potential:
             self._request = self._usual_request()
         is_fused = self._is_fused(arithmetic)
         check = self._first_use_check() if is_fused else None
-        self._engine = Engine(checkpoint, self._targets, arithmetic, is_fused, self.device, budget, ranks)
+        self._engine = Engine(checkpoint, self._targets, arithmetic, is_fused, self.device, budget, ranks, folding)
         if check:
             self._engine.planner.check_kernels = partial(check.ensure, self._request)
         self.dispersion: str | None = None
@@ -141,6 +144,11 @@ class Potential:
         """`meanwhile` is called at least once before it returns, if possible while a GPU is at work."""
         refuse_too_many_atoms(len(atoms))
         return self._results([Structure.of(atoms)], None, meanwhile)[0]
+
+    def last_layer_features(self, structures: Iterable[Atoms]) -> Iterator[tuple[list[Atoms], list[Result]]]:
+        """Batch by batch, energies without forces. The `features` are those that the energy's last layer takes."""
+        for group in self._groups(structures, len):
+            yield group, self._engine.results([*map(Structure.of, group)], _LAST_LAYER_FEATURES)
 
     def evaluate_tensors(
         self,
@@ -270,5 +278,10 @@ def _single_result(engine: Engine, atoms: Atoms, request: Request) -> Result:
 
 
 def _plain_result(checkpoint: Checkpoint, options: Options, precision: str, atoms: Atoms) -> Result:
-    with warnings.catch_warnings(action="ignore"):  # The user's own potential gives the same warnings.
-        return Potential(checkpoint, replace(options, precision=precision)).evaluate_one(atoms)
+    options, folding = replace(options, precision=precision), None
+    if precision == "fp64":
+        # A GPU would take seconds to load all of torch's kernels for this, and a CPU as long to fold a large model.
+        options, folding = replace(options, device="cpu"), Folding(select_device(options.device))
+    # The user's own potential gives the same warnings. Autograd's own threads would take a second cuBLAS workspace.
+    with warnings.catch_warnings(action="ignore"), torch.autograd.set_multithreading_enabled(False):
+        return Potential(checkpoint, options, folding).evaluate_one(atoms)

@@ -1,84 +1,113 @@
-"""Fold a checkpoint's weights, in float64, into the fewest operations that give the same function."""
+"""Fold a checkpoint's weights into the fewest operations that give the same function. Autograd can follow it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Generic
+from dataclasses import dataclass, replace
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu
 
 from tripet.checkpoint.contents import Checkpoint
-from tripet.model.network import Block, Head, Layer, Mlp, Network, Readout, WideNode
-from tripet.ops.protocol import Prepared
-from tripet.ops.weights import LAYER_NORM_EPSILON, AffineNorm, Key, Linear, Norm, Projection, Table
+from tripet.model.network import BACKBONE, Block, Layer, Network, WideNode
+from tripet.ops.protocol import Backend
+from tripet.ops.weights import (
+    LAYER_NORM_EPSILON,
+    AffineNorm,
+    Attention,
+    Buffers,
+    Embedding,
+    Head,
+    Key,
+    Linear,
+    Mlp,
+    Norm,
+    Prepared,
+    Projection,
+)
+from tripet.structures.voigt import to_voigt
 
 
-def fold(
-    checkpoint: Checkpoint,
-    targets: Mapping[str, str],
-    device: torch.device,
-    prepare: Callable[[Linear], Prepared],
-    store: Callable[[Tensor], Tensor],
-) -> Network[Prepared]:
-    """The network for these heads' targets. A backend takes each piece at once, so float64 copies never pile up."""
-    folder, hypers = _Folder(checkpoint, device, prepare, store), checkpoint.hypers
-    layers = tuple(folder.layer(index) for index in range(hypers.num_gnn_layers))
-    return Network(
-        hypers=hypers,
-        first_messages=folder.table(folder.tensor("edge_embedder.weight"), "neighbor_element"),
-        conditioning=folder.conditioning() if hypers.system_conditioning else None,
-        layers=layers,
-        last_node_mlp=folder.last_node_mlp,
-        readouts={head: folder.readouts(target, head == "energy") for head, target in targets.items()},
-    )
+@dataclass(frozen=True)
+class Folding:
+    """How weights are folded."""
+
+    device: torch.device | None = None
+    """Where, if not on the device that runs the steps. The plain backend leaves its products there."""
+    trainable: bool = False
+    """Whether they will be folded again at every step. They are then folded in the backend's dtype, not in float64."""
 
 
-def last_layer(checkpoint: Checkpoint, target: str, kind: str, readout: int) -> tuple[Tensor, Tensor]:
-    """The weight and bias that end a "node" or "edge" head. Their name ends in that of the target's one block."""
-    prefix, weights = f"{kind}_last_layers.{target}.{readout}.", checkpoint.weights
-    (name,) = {name.rpartition(".")[0] for name in weights if name.startswith(prefix)}
-    return weights[f"{name}.weight"].detach().double(), weights[f"{name}.bias"].detach().double()
+def projections_of(last_layer: Tensor, backend: Backend[Any], readouts: int) -> list[tuple[Projection, Projection]]:
+    """Each readout's, from a vector over the pooled features, or from a matrix with such a row for each atom."""
+    found = []
+    for own in last_layer.chunk(readouts, dim=-1):
+        weights, biases = own[..., :-2].chunk(2, dim=-1), own[..., -2:].unbind(-1)
+        node, edge = (Projection(backend.store(w), b.clone()) for w, b in zip(weights, biases, strict=True))
+        found.append((node, edge))
+    return found
 
 
-def energy_projection(checkpoint: Checkpoint, target: str, kind: str, readout: int) -> Projection:
-    weight, bias = last_layer(checkpoint, target, kind, readout)
-    scale = checkpoint.targets[target].scales[0].item()
-    return Projection(scale * weight[0], scale * bias)
+class Folder(Generic[Prepared]):
+    """One fold of a checkpoint. A backend takes each piece at once, so float64 copies never pile up."""
 
-
-class _Folder(Generic[Prepared]):
     def __init__(
         self,
         checkpoint: Checkpoint,
-        device: torch.device,
+        folding: Folding,
+        backend: Backend[Prepared],
         prepare: Callable[[Linear], Prepared],
-        store: Callable[[Tensor], Tensor],
+        buffers: Buffers,
     ) -> None:
-        self._checkpoint, self._hypers, self._device = checkpoint, checkpoint.hypers, device
-        self._prepare, self._store = prepare, store
-        self.last_node_mlp: Mlp[Prepared] | None = None
-        self._last_node_output: Linear | None = None
+        self._checkpoint, self._hypers, self._folding = checkpoint, checkpoint.hypers, folding
+        self._backend, self._prepare, self._buffers = backend, prepare, buffers
+        self._last_node_mlp: Mlp[Linear] | None = None
 
-    def table(self, rows: Tensor, key: Key) -> Table:
-        return Table(self._store(rows), key, rows.shape[1])
+    def network(self, targets: Mapping[str, str]) -> Network[Prepared]:
+        """With the heads for these targets."""
+        hypers, readouts = self._hypers, range(self._hypers.readouts)
+        layers, last = tuple(self.layer(index) for index in range(hypers.num_gnn_layers)), self._last_node_mlp
+        hidden, output = (self._prepare(last.hidden), (self._prepare(last.output),)) if last else (None, ())
+        heads = {head: tuple(self._head(target, index) for index in readouts) for head, target in targets.items()}
+        last_layers = {head: self._buffers.hold(self._last_layer(head, target)) for head, target in targets.items()}
+        for_energy = (
+            (Projection(*map(self._buffers.hold, vars(one).values())) for one in pair)
+            for pair in projections_of(last_layers["energy"].detach()[:, 0], self._backend, hypers.readouts)
+        )
+        heads["energy"] = tuple(replace(head, projections=tuple(next(for_energy))) for head in heads["energy"])  # type: ignore[arg-type]
+        return Network(
+            hypers=hypers,
+            first_messages=self.embedding(self.tensor("edge_embedder.weight"), "neighbor_element"),
+            conditioning=self.conditioning() if hypers.system_conditioning else None,
+            layers=layers,
+            last_node_hidden=hidden,
+            heads={BACKBONE: (Head(output, ()),) * hypers.readouts} | heads,
+            last_layers=last_layers,
+        )
+
+    def embedding(self, rows: Tensor, key: Key) -> Embedding:
+        return Embedding(self._store(rows), key, rows.shape[1])
 
     def tensor(self, name: str) -> Tensor:
-        return self._checkpoint.weights[name].detach().to(self._device, copy=True).double()
+        weight, dtype = (
+            self._checkpoint.weights[name],
+            self._backend.dtype if self._folding.trainable else torch.float64,
+        )
+        return weight.to(self._folding.device, copy=not weight.requires_grad).to(dtype)
 
-    def conditioning(self) -> Table:
+    def conditioning(self) -> Embedding:
         """The vector that is added to the nodes, for every charge and spin."""
         charges = self.tensor("system_conditioning.charge_embedding.weight")
         spins = self.tensor("system_conditioning.spin_multiplicity_embedding.weight")
         inputs = torch.cat([charges.repeat_interleave(len(spins), 0), spins.repeat(len(charges), 1)], dim=1)
         first, second = self._linear("system_conditioning.project.0"), self._linear("system_conditioning.project.2")
-        return self.table(silu(inputs @ first.weight.T + first.bias) @ second.weight.T + second.bias, "condition")
+        return self.embedding(silu(inputs @ first.weight.T + first.bias) @ second.weight.T + second.bias, "condition")
 
     def layer(self, index: int) -> Layer[Prepared]:
         hypers, name = self._hypers, f"gnn_layers.{index}"
         residual = hypers.featurizer_type == "residual"
-        table = self.tensor(f"node_embedders.{index}.weight") if residual or index == 0 else None
-        first, table = self._block(f"{name}.trans.layers.0", table)
+        embedding = self.tensor(f"node_embedders.{index}.weight") if residual or index == 0 else None
+        first, embedding = self._block(f"{name}.trans.layers.0", embedding)
         later = (self._block(f"{name}.trans.layers.{a}", None)[0] for a in range(1, hypers.num_attention_layers))
         combine = None
         if not residual:
@@ -88,26 +117,32 @@ class _Folder(Generic[Prepared]):
             )
             combine = self._silu_mlp(hidden, self._linear(f"combination_mlps.{index}.2"))
         return Layer(
-            node_table=None if table is None else self.table(table, "element"),
+            node_embedding=None if embedding is None else self.embedding(embedding, "element"),
             compress=self._silu_mlp(self._edge_input(index), self._linear(f"{name}.compress.2")),
             blocks=(first, *later),
             combine=combine,
         )
 
-    def readouts(self, target: str, is_energy: bool) -> tuple[Readout[Prepared], ...]:
-        def head(kind: str, index: int) -> Head[Prepared]:
-            name = f"{kind}_heads.{target}.{index}"
-            first, bypass = self._linear(f"{name}.0"), None
-            if kind == "node" and self._last_node_output:
-                bypass = self._prepare(Linear(f"{name}.bypass", first.weight, torch.zeros_like(first.bias)))
-                first = _chained(self._last_node_output, first)
-            mlp = self._silu_mlp(first, replace(self._linear(f"{name}.2"), activation="silu"))
-            if not is_energy:
-                return Head(mlp, None, bypass)
-            projection = energy_projection(self._checkpoint, target, kind, index)
-            return Head(mlp, Projection(self._store(projection.weight), projection.bias.to(self._device)), bypass)
+    def _head(self, target: str, index: int) -> Head[Prepared]:
+        node, edge = ([self._linear(f"{kind}_heads.{target}.{index}.{k}") for k in "02"] for kind in ("node", "edge"))
+        bypass = None
+        if self._last_node_mlp:
+            name = node[0].name.replace(f"{index}.0", f"{index}.bypass")
+            bypass = self._prepare(Linear(name, node[0].weight, torch.zeros_like(node[0].bias)))
+            node[0] = _chained(self._last_node_mlp.output, node[0])
+        layers = (tuple(self._prepare(replace(layer, activation="silu")) for layer in own) for own in (node, edge))
+        return Head(next(layers), next(layers), bypass)
 
-        return tuple(Readout(head("node", index), head("edge", index)) for index in range(self._hypers.readouts))
+    def _last_layer(self, head: str, target: str) -> Tensor:
+        """See `Network.last_layers`. The energy's is in eV, and the stress's in Voigt order."""
+        rows = []
+        for index in range(self._hypers.readouts):
+            node, edge = (self._linear(self._checkpoint.last_layer(target, kind, index)) for kind in ("node", "edge"))
+            rows += [node.weight.T, edge.weight.T, node.bias[None], edge.bias[None]]
+        matrix = torch.cat(rows).double()
+        if head == "energy":
+            return matrix * self._checkpoint.targets[target].scales[0].item()
+        return to_voigt(matrix.unflatten(1, (3, 3))) if head == "stress" else matrix
 
     def _edge_input(self, index: int) -> Linear:
         """`compress.0`: its geometry part becomes 4 wide, and its element part a table. The first has no other."""
@@ -118,8 +153,8 @@ class _Folder(Generic[Prepared]):
         bias = elements @ of_element.T + of_geometry @ embedder.bias + compress.bias
         return Linear(compress.name, of_message.contiguous(), bias, geometry=of_geometry @ embedder.weight)
 
-    def _block(self, name: str, table: Tensor | None) -> tuple[Block[Prepared], Tensor | None]:
-        """If the nodes start here, from `table`, it comes back in the coordinates that the block takes."""
+    def _block(self, name: str, embedding: Tensor | None) -> tuple[Block[Prepared], Tensor | None]:
+        """If the nodes start here, their `embedding` comes back in the coordinates that the block takes."""
         hypers, prepare = self._hypers, self._prepare
         pre_norm = hypers.transformer_type == "PreLN"
         norms = self._norm(f"{name}.norm_attention"), self._norm(f"{name}.norm_mlp")
@@ -136,23 +171,25 @@ class _Folder(Generic[Prepared]):
         balance, value = _power_of_two((key / query).sqrt()), _power_of_two(value)
         qkv = _scale_rows(qkv, torch.cat([logit_scale * balance, 1 / balance, 1 / value]))
         output = replace(output, weight=output.weight * value)
-        wide_node = None
+        wide_node, edge_output = None, prepare(output)
+        node_output = edge_output
         if hypers.d_node != hypers.d_pet:
             expansion = self._linear(f"{name}.center_expansion")
-            if pre_norm:
-                expansion = _chained(output, expansion)
-            wide_node, table = self._wide_node(name, expansion, table)
+            wide_node, embedding = self._wide_node(
+                name, _chained(output, expansion) if pre_norm else expansion, embedding
+            )
+            if pre_norm and wide_node.expansion:
+                node_output, wide_node = wide_node.expansion, replace(wide_node, expansion=None)
         block = Block(
-            qkv=prepare(qkv),
-            attention_output=prepare(output),
+            attention=Attention(prepare(qkv), node_output, edge_output, hypers.num_heads),
             mlp=Mlp(*map(prepare, self._feed_forward(hidden, self._linear(f"{name}.mlp.w_out")))),
             post_norms=None if pre_norm else (self._stored_norm(norms[0]), self._stored_norm(norms[1])),
             wide_node=wide_node,
         )
-        return block, table
+        return block, embedding
 
     def _wide_node(
-        self, name: str, expansion: Linear, table: Tensor | None
+        self, name: str, expansion: Linear, embedding: Tensor | None
     ) -> tuple[WideNode[Prepared], Tensor | None]:
         """A node that has just started is a table row plus an expansion, so it spans few of its d_node dimensions.
 
@@ -165,22 +202,25 @@ class _Folder(Generic[Prepared]):
         )
         hidden = _after_norm(self._linear(f"{name}.center_mlp.w_in"), norm)
         width, span = self._hypers.d_node, self._hypers.d_pet + len(self._checkpoint.elements) + 1
-        if table is not None and not norm.norm.centred and span <= width // 2:
+        # A QR at every step of training would cost more than it saves.
+        if embedding is not None and not norm.norm.centred and span <= width // 2 and not self._folding.trainable:
             # On the host, where QR needs no start-up of a solver library.
-            basis = torch.linalg.qr(torch.cat([expansion.weight, table.T, expansion.bias[:, None]], dim=1).cpu())[0]
+            basis = torch.linalg.qr(torch.cat([expansion.weight, embedding.T, expansion.bias[:, None]], dim=1).cpu())[0]
             stretch = (width / span) ** 0.5  # Keeps the mean square, which is now over fewer values.
-            up, down = basis.to(table) * stretch, basis.to(table).T / stretch
-            table, expansion = (
-                table @ down.T,
+            up, down = basis.to(embedding) * stretch, basis.to(embedding).T / stretch
+            embedding, expansion = (
+                embedding @ down.T,
                 replace(expansion, weight=down @ expansion.weight, bias=down @ expansion.bias),
             )
             contraction, hidden = (replace(layer, weight=layer.weight @ up) for layer in (contraction, hidden))
             lift = self._prepare(Linear(f"{name}.center_lift", up, up.new_zeros(width)))
         hidden, output = self._feed_forward(hidden, self._linear(f"{name}.center_mlp.w_out"))
-        mlp: Mlp[Prepared] | None = Mlp(self._prepare(hidden), self._prepare(output))
+        mlp = None
         if not lift and self._feeds_only_heads(name):
-            mlp, self.last_node_mlp, self._last_node_output = None, mlp, output
-        return WideNode(self._prepare(contraction), self._prepare(expansion), mlp, lift), table
+            self._last_node_mlp = Mlp(hidden, output)
+        else:
+            mlp = Mlp(self._prepare(hidden), self._prepare(output))
+        return WideNode(self._prepare(contraction), self._prepare(expansion), mlp, lift), embedding
 
     def _feeds_only_heads(self, block: str) -> bool:
         hypers = self._hypers
@@ -199,6 +239,9 @@ class _Folder(Generic[Prepared]):
 
     def _linear(self, name: str) -> Linear:
         return Linear(name, self.tensor(f"{name}.weight"), self.tensor(f"{name}.bias"))
+
+    def _store(self, values: Tensor) -> Tensor:
+        return self._buffers.hold(self._backend.store(values))
 
     def _stored_norm(self, norm: AffineNorm) -> AffineNorm:
         return replace(norm, gain=self._store(norm.gain), bias=self._store(norm.bias))
@@ -223,12 +266,12 @@ def _after_norm(linear: Linear, norm: AffineNorm) -> Linear:
 
 
 def _row_sizes(linear: Linear) -> Tensor:
-    sizes = torch.hypot(linear.weight.norm(dim=1), linear.bias)
+    sizes = torch.cat([linear.weight.detach().norm(dim=1)[None], linear.bias.detach()[None]]).norm(dim=0)
     return torch.where(sizes > 0, sizes, 1)
 
 
 def _power_of_two(x: Tensor) -> Tensor:
-    return torch.exp2(x.log2().round())
+    return 2 ** x.log2().round()
 
 
 def _scale_rows(linear: Linear, factors: Tensor) -> Linear:

@@ -3,15 +3,13 @@
 from dataclasses import dataclass
 from typing import Generic
 
+from torch import Tensor
+
 from tripet.checkpoint.contents import Hypers
-from tripet.ops.protocol import Prepared
-from tripet.ops.weights import AffineNorm, Projection, Table
+from tripet.ops.weights import AffineNorm, Attention, Embedding, Head, Mlp, Prepared
 
-
-@dataclass(frozen=True)
-class Mlp(Generic[Prepared]):
-    hidden: Prepared
-    output: Prepared
+BACKBONE = "backbone"
+"""Stands beside the heads' names for what they all start from, which is upstream's `feature` output."""
 
 
 @dataclass(frozen=True)
@@ -19,42 +17,26 @@ class WideNode(Generic[Prepared]):
     """What a block does for a node that is wider than a token."""
 
     contraction: Prepared
-    expansion: Prepared
-    """Under PreLN it includes the attention's output layer."""
+    expansion: Prepared | None
+    """None under PreLN, where it is folded into attention's output layer for the nodes."""
     mlp: Mlp[Prepared] | None
-    """None if it is the network's `last_node_mlp`."""
+    """None in the last block, if the MLP is folded into the heads."""
     lift: Prepared | None
     """From the few coordinates that a node starts in, to all of d_node."""
 
 
 @dataclass(frozen=True)
 class Block(Generic[Prepared]):
-    qkv: Prepared
-    attention_output: Prepared
+    attention: Attention[Prepared]
     mlp: Mlp[Prepared]
     post_norms: tuple[AffineNorm, AffineNorm] | None
-    """PostLN's two norms. Under PreLN they are folded into `qkv` and `mlp`."""
+    """PostLN's two norms. Under PreLN they are folded into `attention` and `mlp`."""
     wide_node: WideNode[Prepared] | None
 
 
 @dataclass(frozen=True)
-class Head(Generic[Prepared]):
-    mlp: Mlp[Prepared]
-    projection: Projection | None
-    """Only an energy's last layer runs in the network; the others act on pooled features."""
-    bypass: Prepared | None
-    """After a `last_node_mlp`, `mlp` takes that one's hidden rows, and this adds the nodes' part of its first layer."""
-
-
-@dataclass(frozen=True)
-class Readout(Generic[Prepared]):
-    node: Head[Prepared]
-    edge: Head[Prepared]
-
-
-@dataclass(frozen=True)
 class Layer(Generic[Prepared]):
-    node_table: Table | None
+    node_embedding: Embedding | None
     """Where the nodes start afresh."""
     compress: Mlp[Prepared]
     blocks: tuple[Block[Prepared], ...]
@@ -65,10 +47,12 @@ class Layer(Generic[Prepared]):
 @dataclass(frozen=True)
 class Network(Generic[Prepared]):
     hypers: Hypers
-    first_messages: Table
-    conditioning: Table | None
+    first_messages: Embedding
+    conditioning: Embedding | None
     layers: tuple[Layer[Prepared], ...]
-    last_node_mlp: Mlp[Prepared] | None
-    """The heads are narrower than the nodes, so each has this MLP's output layer folded into its own first."""
-    readouts: dict[str, tuple[Readout[Prepared], ...]]
-    """By head. The residual featurizer has one after each layer, the feedforward featurizer one in all."""
+    last_node_hidden: Prepared | None
+    """The first layer of the last node MLP. Its second is folded into each head, since the heads are narrower."""
+    heads: dict[str, tuple[Head[Prepared], ...]]
+    """By name, for each readout. The residual featurizer reads out after each layer, the feedforward one at the end."""
+    last_layers: dict[str, Tensor]
+    """By head, the float64 matrix from an atom's pooled features, readout after readout, to its outputs."""

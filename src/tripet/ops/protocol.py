@@ -1,4 +1,4 @@
-"""What a backend provides: plain torch in this package, and Triton in `tripet.backends.kernels`.
+"""What each of the backends in `tripet.backends` provides.
 
 A step goes from a `NeighborList` to `Pairs`, to an `EdgeSet`, to the `Ops` that PET is wired from, and back.
 """
@@ -13,17 +13,13 @@ from torch import Tensor
 
 from tripet.numerics.precisions import Precision
 from tripet.ops.dispersion import Dispersion
-from tripet.ops.weights import AffineNorm, Linear, Projection, Table
+from tripet.ops.weights import AffineNorm, Attention, Buffers, Embedding, Head, Linear, Mlp, Prepared
 from tripet.structures.readings import Readings
 from tripet.structures.system import Checked, System
 
 Rows = TypeVar("Rows")
 """One row of features per atom or per edge, in a backend's own form."""
 
-Prepared = TypeVar("Prepared")
-"""A `Linear` in a backend's own form."""
-
-_Taken = TypeVar("_Taken", contravariant=True)
 _Made = TypeVar("_Made", covariant=True)
 
 
@@ -72,40 +68,43 @@ class Share(Protocol):
         """Add the copies' rows to those of the edges that they copy."""
 
 
-class Ops(Protocol[Rows, _Taken]):
-    """The network's operations, bound to all atoms or to a `Part`."""
+class Ops(Protocol[Rows, Prepared]):
+    """The network's sub-blocks, bound to all atoms or to a `Part`. They may be called in any order.
 
-    def look_up(self, table: Table, add: Rows | None = None) -> Rows:
-        """The rows that the table's key selects."""
+    A part is given its `reverse` rows, since its edges' reverses belong to other parts.
+    """
 
-    def linear(self, x: Rows | None, weights: _Taken, add: Sequence[Rows] = ()) -> Rows:
-        """A `Linear`, with residuals added before its activation. Activated rows feed one `linear` or `read_out`.
+    def look_up(self, embedding: Embedding, add: Rows | None = None) -> Rows:
+        """The rows that the embedding's key selects."""
 
-        One that is gated or has a norm takes no residuals. One with a norm is activated, or feeds `attend`.
-        """
+    def linear(self, x: Rows, weights: Prepared, add: Sequence[Rows] = ()) -> Rows:
+        """A `Linear` with no norm or activation, plus up to two residuals."""
+
+    def mlp(self, x: Rows | None, weights: Mlp[Prepared], add: Sequence[Rows] = ()) -> Rows:
+        """Plus up to two residuals. Without `x`, it has only the edges' geometry and elements to start from."""
+
+    def attention(
+        self, nodes: Rows, edges: Rows, weights: Attention[Prepared], add_to_nodes: Sequence[Rows]
+    ) -> tuple[Rows, Rows]:
+        """Among each atom's node and edges. A key counts by its cutoff weight. The edges are their own residual."""
 
     def normalize(self, x: Rows, weights: AffineNorm) -> Rows: ...
 
-    def attend(self, nodes: Rows, edges: Rows, heads: int) -> tuple[Rows, Rows]:
-        """Attention among each atom's node and edges, from [Q, K, V] rows. Each key counts by its cutoff weight.
-
-        K and V have no bias.
-        """
-
-    def pair_with_reverse(self, edges: Rows, reverse: Rows | None) -> Rows:
-        """[edge, reversed edge] under a LayerNorm without gain or bias. A part is given its `reverse` rows."""
+    def combine(self, messages: Rows, edges: Rows, reverse: Rows | None, weights: Mlp[Prepared]) -> Rows:
+        """message + edge + the MLP of [edge, reversed edge], which is under a LayerNorm without gain or bias."""
 
     def average_with_reverse(self, messages: Rows, edges: Rows, reverse: Rows | None) -> Rows:
         """(message + reversed edge) / 2."""
 
-    def read_out(self, nodes: Rows, node_weights: Projection, edges: Rows, edge_weights: Projection) -> None:
-        """Add to each atom's energy its node's projection, and those of its edges times their cutoff weights."""
+    def read_out(
+        self, nodes: Rows, edges: Rows, shared: Prepared | None, heads: Sequence[tuple[Head[Prepared], Tensor | None]]
+    ) -> None:
+        """Run each head. On the nodes, all of them start with the `shared` layer.
 
-    def pool(self, out: Tensor, nodes: Rows, edges: Rows) -> None:
-        """Fill each atom's row of `out` with its node, its edges summed by cutoff weight, 1, and the summed weight."""
-
-    def detached(self, rows: Rows) -> Rows:
-        """The same rows, for a use that takes no part in the gradient."""
+        A head's projections add to each atom's energy: its node's, and its edges' times their cutoff weights. The
+        tensor beside a head gets the **pooled** features: each atom's node, its edges summed by cutoff weight, 1, and
+        the summed weight.
+        """
 
     def input(self, values: Tensor, of_edges: bool) -> Rows:
         """Rows from a tensor that `output` gave."""
@@ -209,7 +208,8 @@ class Backend(Protocol[_Made]):
 
     def search_radius(self, reach: float, atoms: int) -> float: ...
 
-    def prepare(self, linear: Linear, precision: Precision) -> _Made: ...
+    def prepare(self, linear: Linear, precision: Precision, buffers: Buffers) -> _Made:
+        """What a CUDA graph will read must lie in `buffers`."""
 
     def prepared_bytes(self, precision: Precision) -> int:
         """Per weight of a `Linear`."""

@@ -1,14 +1,17 @@
 """The weights that the operations take. A backend prepares a `Linear` in its own form, and only stores the others."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Generic, Literal, TypeVar
 
+import torch
 from torch import Tensor
 
 LAYER_NORM_EPSILON = 1e-5
 
 Activation = Literal["none", "silu", "gated"]
 Key = Literal["element", "neighbor_element", "condition"]
+Prepared = TypeVar("Prepared")
+"""A `Linear` in a backend's own form."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class AffineNorm:
 
 
 @dataclass(frozen=True)
-class Table:
+class Embedding:
     rows: Tensor
     key: Key
     width: int
@@ -60,8 +63,58 @@ class Table:
 
 @dataclass(frozen=True)
 class Projection:
-    """The last layer of an energy head, in eV."""
+    """A last layer with one output. It is one vector and one float64 bias, or else one of each for every atom."""
 
     weight: Tensor
     bias: Tensor
-    """One float64."""
+
+    @property
+    def is_by_atom(self) -> bool:
+        return self.weight.ndim == 2
+
+
+@dataclass(frozen=True)
+class Mlp(Generic[Prepared]):
+    hidden: Prepared
+    output: Prepared
+
+
+@dataclass(frozen=True)
+class Attention(Generic[Prepared]):
+    qkv: Prepared
+    """K and V have no bias."""
+    node_output: Prepared
+    edge_output: Prepared
+    heads: int
+
+
+@dataclass(frozen=True)
+class Head(Generic[Prepared]):
+    """The layers that turn the nodes and the edges into one head's features."""
+
+    node_layers: tuple[Prepared, ...]
+    edge_layers: tuple[Prepared, ...]
+    bypass: Prepared | None = None
+    """After a layer that the heads share, the first node layer adds the nodes through this, or else as they are."""
+    projections: tuple[Projection, Projection] | None = None
+    """The node's and the edge's. They seed the backward pass, so only a head that has them takes part in it."""
+
+
+class Buffers:
+    """Memory for prepared weights. After `rewind` it hands out the same tensors again, which CUDA graphs rely on."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._tensors, self._taken = device, list[Tensor](), 0
+
+    def rewind(self) -> None:
+        self._taken = 0
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if self._taken == len(self._tensors):
+            self._tensors.append(torch.empty(shape, dtype=dtype, device=self._device))
+        self._taken += 1
+        return self._tensors[self._taken - 1].detach()
+
+    def hold(self, values: Tensor) -> Tensor:
+        """A copy, through which autograd still reaches `values`."""
+        return self.empty(values.shape, values.dtype).copy_(values)

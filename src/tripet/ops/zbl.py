@@ -1,14 +1,7 @@
 """The Ziegler-Biersack-Littmark repulsion between nuclei, switched off smoothly at the sum of covalent radii."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
-
-from tripet.backends.plain.pairs import PlainPairs
-from tripet.ops.indexing import sum_into
-from tripet.ops.near import add_by_autograd
-from tripet.structures.readings import ENERGY
 
 COULOMB = 14.399645478425668
 SCREENING_LENGTH = 0.4685
@@ -23,34 +16,12 @@ def zbl_table(elements: tuple[int, ...], covalent_radii: Tensor) -> Tensor:
     charges = COULOMB * numbers[:, None] * numbers
     rate = (numbers[:, None] ** 0.23 + numbers**0.23) / SCREENING_LENGTH
     # V(c), c V'(c) and c² V''(c), from the screening function's moments.
-    zeroth, first, second = (charges / reach * _screening(rate * reach, moment) for moment in range(3))
+    zeroth, first, second = (charges / reach * screening(rate * reach, moment) for moment in range(3))
     value, slope, curvature = zeroth, -zeroth - first, 2 * zeroth + 2 * first + second
     switching = slope / 2 - value - curvature / 12, curvature / 3 - slope, slope / 2 - curvature / 4
     return torch.stack([reach, charges, rate, *switching], dim=-1)
 
 
-@dataclass(frozen=True)
-class PlainZbl:
-    """A `Term`."""
-
-    constants: Tensor
-    reach: float
-
-    def add_to(self, table: Tensor, pairs: PlainPairs) -> None:
-        near, elements = pairs.near.differentiable(), pairs.checked.element_rows.long()
-        energies = _energies(self.constants[elements[near.centres], elements[near.neighbors]], near.distances)
-        table[:, ENERGY] += sum_into(len(table), near.centres, energies.detach())
-        add_by_autograd(table, near, energies.sum())
-
-
-def _energies(constants: Tensor, distances: Tensor) -> Tensor:
-    """Half of each pair's energy, from its row of `zbl_table`."""
-    reach, charges, rate, constant, cubic, quartic = constants.unbind(-1)
-    share = distances / reach
-    energy = charges / distances * _screening(rate * distances) + constant + share**3 * (cubic + quartic * share)
-    return torch.where(share <= 1, energy / 2, 0)
-
-
-def _screening(x: Tensor, moment: int = 0) -> Tensor:
+def screening(x: Tensor, moment: int = 0) -> Tensor:
     exponents = x[..., None] * x.new_tensor(SCREENING_RATES)
     return (x.new_tensor(SCREENING_WEIGHTS) * exponents**moment * torch.exp(-exponents)).sum(-1)

@@ -11,11 +11,8 @@ from torch import Tensor
 
 from tripet.checkpoint.contents import Checkpoint
 from tripet.checkpoint.llpr import cholesky, ensemble_name, uncertainty_name
-from tripet.engine.heads import Request
 from tripet.engine.potential import Potential, load
 from tripet.errors import InputError
-from tripet.model.folding import last_layer
-from tripet.structures.packing import Structure
 
 
 def fit_llpr(
@@ -39,7 +36,8 @@ def fit_llpr(
     potential = load(checkpoint, **load_options)
     target = checkpoint.select_targets(potential.options.variants or {})["energy"]
     readouts, kinds = range(checkpoint.hypers.readouts), ("node", "edge")
-    mean = torch.cat([last_layer(checkpoint, target, kind, k)[0].cpu() for k in readouts for kind in kinds], dim=1)
+    layers = (checkpoint.last_layer(target, kind, k) for k in readouts for kind in kinds)
+    mean = torch.cat([checkpoint.weights[f"{layer}.weight"].detach().cpu().double() for layer in layers], dim=1)
 
     covariance = mean.new_zeros(mean.numel(), mean.numel())
     for features, _, sizes in _batches(potential, (atoms for atoms in training if len(atoms))):
@@ -65,9 +63,7 @@ def fit_llpr(
 
 def _batches(potential: Potential, structures: Iterable[Atoms]) -> Iterator[tuple[Tensor, np.ndarray, Tensor]]:
     """For each batch, its structures' summed features, their energies, and a column of their sizes."""
-    request = Request(gradients=False, features="energy")
-    for group in potential._groups(structures, len):
-        results = potential._engine.results(list(map(Structure.of, group)), request)
+    for group, results in potential.last_layer_features(structures):
         features = np.stack([np.asarray(result.features, np.float64).sum(axis=0) for result in results])
         sizes = np.array([[len(atoms)] for atoms in group])
         yield torch.from_numpy(features), np.array([result.energy for result in results]), torch.from_numpy(sizes)

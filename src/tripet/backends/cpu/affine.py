@@ -1,26 +1,18 @@
-"""x @ weight.T + bias for a constant weight: for autograd, or by the quickest route that torch has on a CPU."""
+"""x @ weight.T + bias for a constant weight, by the quickest route that torch has on a CPU."""
 
 import os
-from collections.abc import Callable
-from functools import cache, partial
-from typing import TypeAlias
+from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tripet.numerics.emulation import product
+from tripet.backends.plain.ops import Affine
 from tripet.numerics.precisions import Precision
 from tripet.numerics.torch_state import exact_arithmetic
 
-Affine: TypeAlias = Callable[[Tensor], Tensor]
-
 _LARGEST_UNPACKED = {"AVX2": 2**18}
 """In values. Without AVX-512, oneDNN is no faster than MKL on a smaller weight, and its calls cost more."""
-
-
-def make_affine(weight: Tensor, bias: Tensor | None, precision: Precision) -> Affine:
-    return partial(_plain_affine, weight.T, bias, precision)
 
 
 class CpuAffine:
@@ -28,7 +20,7 @@ class CpuAffine:
 
     def __init__(self, weight: Tensor, bias: Tensor | None, precision: Precision) -> None:
         is_large = weight.numel() > _LARGEST_UNPACKED.get(torch.backends.cpu.get_cpu_capability(), 0)
-        make = _packed_affine if is_large and packs_weights(precision, weight.device) else _unpacked_affine
+        make = _packed_affine if is_large and packs_weights() else _unpacked_affine
         self._forward, self.backward = make(weight, bias), make(weight.T, None)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -40,13 +32,9 @@ def padded_count(rows: int) -> int:
     return rows + -rows % (1 << rows.bit_length() // 2)
 
 
-def packs_weights(precision: Precision, device: torch.device) -> bool:
-    """On x86, oneDNN with a packed weight for each direction is up to twice as fast as `torch.mm`."""
-    return precision.name == "fp32" and device.type == "cpu" and _has_exact_onednn()
-
-
 @cache
-def _has_exact_onednn() -> bool:
+def packs_weights() -> bool:
+    """On x86, oneDNN with a packed weight for each direction is up to twice as fast as `torch.mm`."""
     # These let it compute in BF16, whatever torch's settings are.
     is_rounding = os.environ.keys() & {"ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE"}
     if is_rounding or not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
@@ -59,11 +47,6 @@ def _has_exact_onednn() -> bool:
             return _packed_affine(weight, bias)(x).equal(x @ weight.T + bias)
     except (AttributeError, RuntimeError, TypeError):
         return False
-
-
-def _plain_affine(columns: Tensor, bias: Tensor | None, precision: Precision, x: Tensor) -> Tensor:
-    y = product(x, columns, precision)
-    return y if bias is None else y.add_(bias)
 
 
 def _unpacked_affine(weight: Tensor, bias: Tensor | None) -> Affine:

@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tripet.backends.cpu.affine import Affine, padded_count
+from tripet.backends.cpu.affine import padded_count
 from tripet.backends.cpu.attention import TokenLayout
-from tripet.backends.plain.ops import PlainLinear, fill_pooled
+from tripet.backends.plain.ops import Affine, PlainLinear, fill_pooled
 from tripet.ops.edges import Edges
 from tripet.ops.indexing import sum_into
-from tripet.ops.weights import LAYER_NORM_EPSILON, AffineNorm, Key, Norm, Projection, Table
+from tripet.ops.layerwise import LayerwiseOps
+from tripet.ops.weights import LAYER_NORM_EPSILON, AffineNorm, Embedding, Key, Norm, Projection
 
 _aten = torch.ops.aten
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
@@ -36,7 +37,7 @@ class TapedRows(NamedTuple):
     terms: Terms
 
 
-class TapedOps:
+class TapedOps(LayerwiseOps[TapedRows, PlainLinear]):
     """See `Ops` for what each method means. It adds to `energies`, and to the edges' `rows` of `gradients`.
 
     Those hold the derivatives by (x, y, z, d, log weight).
@@ -59,9 +60,9 @@ class TapedOps:
         self._tape: list[Callable[[], None]] = []
         self._layout: TokenLayout | None = None
 
-    def look_up(self, table: Table, add: TapedRows | None = None) -> TapedRows:
-        keys, count = self._keys[table.key]
-        rows = table.rows.index_select(0, keys)
+    def look_up(self, embedding: Embedding, add: TapedRows | None = None) -> TapedRows:
+        keys, count = self._keys[embedding.key]
+        rows = embedding.rows.index_select(0, keys)
         return TapedRows(rows, count, None) if add is None else add._replace(values=rows.add_(add.values))
 
     def linear(self, x: TapedRows | None, weights: PlainLinear, add: Sequence[TapedRows] = ()) -> TapedRows:
@@ -73,7 +74,7 @@ class TapedOps:
             x = self._record(affine(x.values), x.live, (x.terms, affine.backward))
         if weights.edge_terms:
             biases, geometry = weights.edge_terms
-            rows = self.look_up(Table(biases, "neighbor_element", biases.shape[1]), x)
+            rows = self.look_up(Embedding(biases, "neighbor_element", biases.shape[1]), x)
             y = rows.values.addmm_(self._geometry.values, geometry)
             x = self._record(y, rows.live, (rows.terms, _same), (self._geometry.terms, lambda g: g @ geometry.T))
         assert x
@@ -90,7 +91,7 @@ class TapedOps:
         return self._record(torch.addcmul(weights.bias, x.values, weights.gain), x.live, (x.terms, weights.gain.mul))
 
     @torch.inference_mode()
-    def attend(self, nodes: TapedRows, edges: TapedRows, heads: int) -> tuple[TapedRows, TapedRows]:
+    def _attend(self, nodes: TapedRows, edges: TapedRows, heads: int) -> tuple[TapedRows, TapedRows]:
         if self._layout is None:
             self._layout = TokenLayout(self._edges.centres, nodes.live, self._edges.log_weights, heads)
         (node_values, edge_values), gradients_of = self._layout.attend(nodes.values, edges.values)
@@ -108,7 +109,7 @@ class TapedOps:
             self._tape.append(backward)
         return outputs
 
-    def pair_with_reverse(self, edges: TapedRows, reverse: TapedRows | None) -> TapedRows:
+    def _paired(self, edges: TapedRows, reverse: TapedRows | None) -> TapedRows:
         """A row for each pair of edges; or in a part, for each edge."""
         width = edges.values.shape[1]
         if reverse:
@@ -124,8 +125,8 @@ class TapedOps:
         halves = ((rows.terms, lambda g: g / 2) for rows in (messages, reverse))
         return self._record((messages.values + reverse.values) / 2, edges.live, *halves)
 
-    def read_out(self, nodes: TapedRows, node_weights: Projection, edges: TapedRows, edge_weights: Projection) -> None:
-        weights = np.exp(self._edges.log_weights)
+    def _project(self, nodes: TapedRows, edges: TapedRows, projections: tuple[Projection, Projection]) -> None:
+        (node_weights, edge_weights), weights = projections, np.exp(self._edges.log_weights)
         per_edge = _projected(edges, edge_weights) * weights
         self._energies += _projected(nodes, node_weights) + sum_into(nodes.live, self._edges.centres, per_edge)
         if nodes.terms is not None and edges.terms is not None:
@@ -133,11 +134,11 @@ class TapedOps:
             edges.terms.append(_from_host(weights[:, None], np.float32) * edge_weights.weight)
             self._of_log_weights += per_edge
 
-    def pool(self, out: Tensor, nodes: TapedRows, edges: TapedRows) -> None:
+    def _pool(self, out: Tensor, nodes: TapedRows, edges: TapedRows) -> None:
         on_tensors = Edges(*map(torch.from_numpy, vars(self._edges).values()))
         fill_pooled(out, on_tensors, self.output(nodes), self.output(edges))
 
-    def detached(self, rows: TapedRows) -> TapedRows:
+    def _detached(self, rows: TapedRows) -> TapedRows:
         return rows._replace(terms=None)
 
     def input(self, values: Tensor, of_edges: bool) -> TapedRows:

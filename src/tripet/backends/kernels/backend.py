@@ -19,7 +19,7 @@ from tripet.backends.kernels.products.matrix import pad_columns
 from tripet.backends.kernels.products.multiply import probed_card
 from tripet.checkpoint.contents import Hypers
 from tripet.numerics.precisions import Precision
-from tripet.ops.weights import Linear
+from tripet.ops.weights import Buffers, Linear
 from tripet.structures.checks import Checker
 from tripet.structures.system import Checked
 
@@ -44,8 +44,8 @@ class FusedBackend:
     def search_radius(self, reach: float, atoms: int) -> float:
         return reach + SKIN
 
-    def prepare(self, linear: Linear, precision: Precision) -> FusedLinear:
-        return prepare(linear, precision, self._card)
+    def prepare(self, linear: Linear, precision: Precision, buffers: Buffers) -> FusedLinear:
+        return prepare(linear, precision, self._card, buffers)
 
     def prepared_bytes(self, precision: Precision) -> int:
         return 2 * precision.parts * precision.part_bytes  # Once for each direction.

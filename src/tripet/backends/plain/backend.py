@@ -10,20 +10,18 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from tripet.backends.cpu.affine import packs_weights
-from tripet.backends.cpu.edge_set import TapedEdgeSet
 from tripet.backends.plain.dispersion import PlainDispersion
 from tripet.backends.plain.edge_set import PlainEdgeSet
-from tripet.backends.plain.ops import PlainLinear, is_taped, prepare, storage_dtype
+from tripet.backends.plain.ops import PlainLinear, make_affine, prepare, storage_dtype
 from tripet.backends.plain.pairs import PlainPairs
+from tripet.backends.plain.zbl import PlainZbl
 from tripet.checkpoint.contents import Hypers
 from tripet.errors import StructureError
 from tripet.numerics.precisions import Precision
 from tripet.numerics.torch_state import exact_arithmetic
 from tripet.ops.near import Near, pairs_within
 from tripet.ops.protocol import EdgeSet, Share
-from tripet.ops.weights import Linear
-from tripet.ops.zbl import PlainZbl
+from tripet.ops.weights import Buffers, Linear
 from tripet.structures.checks import Checker
 from tripet.structures.packing import Batch
 from tripet.structures.search import HOST_BYTES_PER_PAIR, Candidates, refuse_too_many_pairs
@@ -40,16 +38,15 @@ class PlainBackend:
     def __init__(self, checker: Checker, hypers: Hypers, precision: Precision, device: torch.device) -> None:
         self.checker, self.hypers, self.precision, self.device = checker, hypers, precision, device
         self.dtype, self.searches = storage_dtype(precision), 0
-        self._is_taped = is_taped(precision, device)
 
     def search_radius(self, reach: float, atoms: int) -> float:
         return reach + skin_for(atoms)
 
-    def prepare(self, linear: Linear, precision: Precision) -> PlainLinear:
-        return prepare(linear, precision, self.device)
+    def prepare(self, linear: Linear, precision: Precision, buffers: Buffers) -> PlainLinear:
+        return prepare(linear, precision, self.device, make_affine)
 
     def prepared_bytes(self, precision: Precision) -> int:
-        return self.dtype.itemsize * (2 if packs_weights(precision, self.device) else 1)
+        return self.dtype.itemsize
 
     def store(self, values: Tensor) -> Tensor:
         return values.to(self.device, self.dtype)
@@ -74,11 +71,9 @@ class PlainBackend:
 
     def for_geometry(self, values: np.ndarray) -> Any:
         """As the kind of array that the pairs and edges are made of."""
-        return values if self._is_taped else torch.from_numpy(values).to(self.device)
+        return torch.from_numpy(values).to(self.device)
 
     def edge_set(self, near: Near[Any], checked: Checked, hypers: Hypers, share: Share | None) -> EdgeSet:
-        if self._is_taped:
-            return TapedEdgeSet(near, checked, hypers, share)
         return PlainEdgeSet(near, checked, hypers, self.precision, share)
 
 

@@ -1,20 +1,22 @@
 """The operations in plain torch: the float64 reference, whose autograd checks the hand-written gradients."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tripet.backends.cpu.affine import Affine, CpuAffine, make_affine
 from tripet.numerics.emulation import product
 from tripet.numerics.precisions import Precision
 from tripet.ops.edges import Edges
 from tripet.ops.indexing import gather, sum_into
-from tripet.ops.weights import LAYER_NORM_EPSILON, Activation, AffineNorm, Key, Linear, Norm, Projection, Table
+from tripet.ops.layerwise import LayerwiseOps
+from tripet.ops.weights import LAYER_NORM_EPSILON, Activation, AffineNorm, Embedding, Key, Linear, Norm, Projection
+
+Affine = Callable[[Tensor], Tensor]
 
 _ACTIVATIONS = {"none": lambda x: x, "silu": functional.silu, "gated": functional.glu}
 
@@ -23,9 +25,8 @@ def storage_dtype(precision: Precision) -> torch.dtype:
     return torch.float64 if precision.name == "fp64" else torch.float32
 
 
-def is_taped(precision: Precision, device: torch.device) -> bool:
-    """Whether `TapedOps` take the place of `PlainOps`."""
-    return precision.name == "fp32" and device.type == "cpu"
+def make_affine(weight: Tensor, bias: Tensor | None, precision: Precision) -> Affine:
+    return partial(_affine, weight.T, bias, precision)
 
 
 @dataclass(frozen=True)
@@ -38,15 +39,12 @@ class PlainLinear:
     activation: Activation
 
 
-def prepare(weights: Linear, precision: Precision, device: torch.device) -> PlainLinear:
-    def stored(values: Tensor) -> Tensor:
-        return values.to(device, storage_dtype(precision))
-
-    bias = stored(weights.bias)
-    edge_terms = None if weights.geometry is None else (bias, stored(weights.geometry).T)
+def prepare(weights: Linear, precision: Precision, device: torch.device, make: Callable[..., Affine]) -> PlainLinear:
+    dtype = storage_dtype(precision)
+    bias = weights.bias.to(device, dtype)
+    edge_terms = None if weights.geometry is None else (bias, weights.geometry.to(device, dtype).T)
     terms = zip(weights.sections(), (None if edge_terms else bias, None), strict=False)
-    make = CpuAffine if is_taped(precision, device) else make_affine
-    affines = [make(stored(weight), bias, precision) for weight, bias in terms if weight.numel()]
+    affines = [make(weight.to(dtype), bias, precision) for weight, bias in terms if weight.numel()]
     return PlainLinear(affines, edge_terms, weights.norm, weights.activation)
 
 
@@ -66,7 +64,7 @@ class _Paired:
         return _permute(torch.cat([even + odd, even - odd]), self.order.argsort(), self.order)
 
 
-class PlainOps:
+class PlainOps(LayerwiseOps[Tensor, PlainLinear]):
     """See `Ops` for what each method means. It adds to `energies`, and to the gradients of the tensors in `edges`."""
 
     def __init__(self, edges: Edges, keys: Mapping[Key, Tensor], energies: Tensor, precision: Precision) -> None:
@@ -75,8 +73,8 @@ class PlainOps:
         self._groups = _TokenGroups(edges, len(energies), storage_dtype(precision))
         self._totals: list[Tensor] = []
 
-    def look_up(self, table: Table, add: Tensor | None = None) -> Tensor:
-        rows = gather(table.rows, self._keys[table.key])
+    def look_up(self, embedding: Embedding, add: Tensor | None = None) -> Tensor:
+        rows = gather(embedding.rows, self._keys[embedding.key])
         return rows if add is None else rows + add
 
     def linear(self, x: Tensor | _Paired | None, weights: PlainLinear, add: Sequence[Tensor] = ()) -> Tensor:
@@ -93,7 +91,7 @@ class PlainOps:
     def normalize(self, x: Tensor, weights: AffineNorm) -> Tensor:
         return torch.addcmul(weights.bias, _normalized(x, weights.norm), weights.gain)
 
-    def attend(self, nodes: Tensor, edges: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+    def _attend(self, nodes: Tensor, edges: Tensor, heads: int) -> tuple[Tensor, Tensor]:
         width = nodes.shape[1] // 3
         outputs = []
         for tokens, log_weights in self._groups.split(torch.cat([nodes, edges])):
@@ -103,7 +101,7 @@ class PlainOps:
         node_outputs, edge_outputs = self._groups.join(outputs).split([len(nodes), len(edges)])
         return node_outputs, edge_outputs
 
-    def pair_with_reverse(self, edges: Tensor, reverse: Tensor | None) -> Any:
+    def _paired(self, edges: Tensor, reverse: Tensor | None) -> Any:
         order = None
         if reverse is None:
             others = self._edges.reverse
@@ -116,16 +114,16 @@ class PlainOps:
     def average_with_reverse(self, messages: Tensor, edges: Tensor, reverse: Tensor | None) -> Tensor:
         return (messages + (_permute(edges, *[self._edges.reverse] * 2) if reverse is None else reverse)) / 2
 
-    def read_out(self, nodes: Tensor, node_weights: Projection, edges: Tensor, edge_weights: Projection) -> None:
-        per_node, per_edge = project(nodes, node_weights), project(edges, edge_weights)
+    def _project(self, nodes: Tensor, edges: Tensor, projections: tuple[Projection, Projection]) -> None:
+        per_node, per_edge = _projected(nodes, projections[0]), _projected(edges, projections[1], self._edges.centres)
         energies = per_node + sum_edges(self._edges, len(nodes), per_edge[:, None])[:, 0]
         self._energies += energies.detach()
         self._totals.append(energies.sum())
 
-    def pool(self, out: Tensor, nodes: Tensor, edges: Tensor) -> None:
+    def _pool(self, out: Tensor, nodes: Tensor, edges: Tensor) -> None:
         fill_pooled(out, self._edges, nodes, edges)
 
-    def detached(self, rows: Tensor) -> Tensor:
+    def _detached(self, rows: Tensor) -> Tensor:
         return rows.detach()
 
     def input(self, values: Tensor, of_edges: bool) -> Tensor:
@@ -137,12 +135,22 @@ class PlainOps:
     def backward(self, seeds: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor]) -> list[Tensor | None]:
         roots = [*seeds, *((total, torch.ones_like(total)) for total in self._totals)]
         roots = [(rows, gradient) for rows, gradient in roots if rows.requires_grad]
-        torch.autograd.backward([rows for rows, _ in roots], [gradient for _, gradient in roots])
+        leaves = [self._edges.geometry, self._edges.log_weights, *inputs]
+        torch.autograd.backward([rows for rows, _ in roots], [gradient for _, gradient in roots], inputs=leaves)
         return [rows.grad for rows in inputs]
 
 
-def project(rows: Tensor, weights: Projection) -> Tensor:
-    return (rows @ weights.weight).double() + weights.bias
+def _affine(columns: Tensor, bias: Tensor | None, precision: Precision, x: Tensor) -> Tensor:
+    y = product(x.to(columns.device), columns, precision).to(x.device)
+    return y if bias is None else y.add_(bias)
+
+
+def _projected(rows: Tensor, weights: Projection, atoms: Tensor | None = None) -> Tensor:
+    """`atoms` has each row's atom, unless the rows are the atoms' own."""
+    if not weights.is_by_atom:
+        return (rows @ weights.weight).double() + weights.bias
+    weight, bias = (values if atoms is None else gather(values, atoms) for values in (weights.weight, weights.bias))
+    return (rows * weight).sum(1).double() + bias
 
 
 def sum_edges(edges: Edges, atoms: int, values: Tensor) -> Tensor:

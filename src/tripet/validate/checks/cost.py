@@ -98,6 +98,8 @@ def _whole_step_gain(evidence: Evidence) -> Finding:
     gain, note = theirs["step_seconds"] / ours["step_seconds"], f"between {least:.2f} and {most:.2f}"
     remedy = {}
     if status == Status.INCONCLUSIVE and most >= max(required, _NO_CLEAR_GAIN):
+        remedy = {}
+    if status == Status.INCONCLUSIVE and most >= max(required, _NO_CLEAR_GAIN):
         note += "; more --timed-steps, on an idle machine, would narrow that"
         remedy = {"timed_steps": 10 * evidence.plan.settings.timed_steps}
     return Finding(WHOLE_STEP_GAIN, gain, "×", status, Claim.SPEED, required or None, note=note, remedy=remedy)

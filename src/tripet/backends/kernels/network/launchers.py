@@ -7,7 +7,9 @@ from torch import Tensor
 
 from tripet.backends.kernels.launch import Card, ceil_div, launch
 from tripet.backends.kernels.network import rowwise, tiles
-from tripet.backends.kernels.network.rows import RowSet, Slot
+from tripet.backends.kernels.network.attention import TokenRows
+from tripet.backends.kernels.network.rows import RowSet
+from tripet.backends.kernels.products.matrix import padded
 
 
 def by_row(kernel: Any, row_set: RowSet, like: Tensor, *arguments: Any) -> None:
@@ -28,9 +30,19 @@ def gather_and_add(
     return out
 
 
-def total_of(row_set: RowSet, slot: Slot) -> Tensor:
-    """The slot's whole gradient, which it then lets go of."""
-    total = slot.terms.pop()
-    while slot.terms:
-        total = gather_and_add(row_set, total, None, slot.terms.pop())
+def total_of(row_set: RowSet, terms: list[Tensor]) -> Tensor:
+    """The sum of a gradient's terms, which it takes out of the list."""
+    total = terms.pop()
+    while terms:
+        total = gather_and_add(row_set, total, None, terms.pop())
     return total
+
+
+def blank_tokens(row_sets: tuple[RowSet, RowSet], width: int) -> TokenRows:
+    """Node and edge rows for attention to fill. It does not write their padding."""
+    tokens = TokenRows(*(row_set.empty(padded(width)) for row_set in row_sets))
+    if padded(width) > width:
+        for row_set, rows in zip(row_sets, tokens, strict=True):
+            with row_set.active():
+                rows.zero_()
+    return tokens

@@ -1,9 +1,9 @@
-"""Rows of activations, the streams that they live on, and the slots where their gradients gather."""
+"""Rows of activations, the streams that they live on, and the terms of their gradients."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,35 +40,16 @@ class RowSet:
             return torch.empty(self.capacity, columns, dtype=torch.float32, device=self.live_rows.device)
 
 
-@dataclass
-class Slot:
-    """Where the gradient of some rows gathers. It does not hold the rows, which are freed unless a gradient needs them.
-
-    For activated rows it is the gradient before the activation: whoever computes it applies `kind`.
-    """
-
-    terms: list[Tensor] = field(default_factory=list)
-    kind: str = "none"
-    saved: Tensor | None = None
-    gated_output: Tensor | None = None
-    normed_bias: Tensor | None = None
-    """If the rows' product normalised its x, its bias. Whoever computes the gradient then finds the `overlaps` too."""
-    overlaps: Tensor | None = None
-
-    def take_term(self) -> Tensor | None:
-        """A term for a kernel to add in passing."""
-        return self.terms.pop() if self.terms else None
+Terms = list[Tensor] | None
+"""What has been gathered of some rows' gradient, to be added up. None if no gradient is wanted for them."""
 
 
-@dataclass(frozen=True)
-class FusedRows:
+class FusedRows(NamedTuple):
     data: Tensor
-    width: int
     row_set: RowSet
-    slot: Slot | None
-    """None if the rows do not depend on the positions."""
-    paired: bool = False
-    """Whether they stand for each edge beside its reverse, which is the row next to it."""
+    source: Terms
+    """Records keep only this, so `data` is freed unless a gradient needs it."""
+    width: int
 
 
 @contextmanager

@@ -87,7 +87,7 @@ def pool(
     STRIDE: tl.constexpr,
     LANES: tl.constexpr,
 ):
-    """One program per atom. See `Ops.pool`."""
+    """One program per atom. See `Ops.read_out`."""
     atom, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
     if atom < tl.load(live_atoms):
         sums, weights = tl.zeros((8, LANES), tl.float32), tl.zeros((8,), tl.float32)
@@ -116,20 +116,27 @@ def project(
     bias,
     log_weights,
     row_edges,
+    centres,
+    BY_ATOM: tl.constexpr,
     live_rows,
     STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ):
-    """Add f (features . weight + bias) to `energies`.
+    """Add f (features . weight + bias) to `energies`. With BY_ATOM, each atom has its own weight and bias.
 
     With a `gradient`, the features are given before their SiLU, and the backward pass starts through it.
     """
     rows, live, lanes = _tile(live_rows, ROWS, LANES)
     at, mask, owners = rows * STRIDE + lanes, live & (lanes < STRIDE), _picked(rows, live, row_edges)
-    w, given = tl.load(weight + lanes, lanes < STRIDE, 0.0), tl.load(features + at, mask, 0.0)
+    if BY_ATOM:
+        atoms = _picked(owners, live, centres)
+        w, offset = tl.load(weight + atoms * STRIDE + lanes, mask, 0.0), tl.load(bias + atoms, live, 0.0)
+    else:
+        w, offset = tl.load(weight + lanes, lanes < STRIDE, 0.0), tl.load(bias)
+    given = tl.load(features + at, mask, 0.0)
     activated = given if gradient is None else given * sigmoid(given)
-    energy, slope = tl.sum(activated * w, 1)[:, None].to(tl.float64) + tl.load(bias), silu_slope(given)
+    energy, slope = tl.sum(activated * w, 1)[:, None].to(tl.float64) + offset, silu_slope(given)
     if log_weights is not None:
         f = tl.exp(tl.load(log_weights + owners, live, 0.0).to(tl.float64))
         energy *= f

@@ -1,69 +1,66 @@
 """Lay folded weights out for the kernels: padded, split, and transposed for the gradient."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tripet.backends.kernels.launch import Card
-from tripet.backends.kernels.products.epilogue import HALF_RUN
-from tripet.backends.kernels.products.matrix import Matrix, pad_columns
+from tripet.backends.kernels.products.epilogue import HALF_RUN, Form
+from tripet.backends.kernels.products.matrix import Matrix, padded
 from tripet.backends.kernels.products.multiply import split_matrix
 from tripet.numerics.precisions import K_BLOCK, Precision
-from tripet.ops.weights import LAYER_NORM_EPSILON, Activation, Linear, Norm
+from tripet.ops.weights import LAYER_NORM_EPSILON, Buffers, Linear, Norm
+
+
+class Matrices(NamedTuple):
+    forward: Matrix
+    backward: Matrix
 
 
 @dataclass(frozen=True)
 class FusedLinear:
-    forward: Matrix
-    backward: Matrix | None
+    matrices: dict[bool, Matrices]
+    """By whether the product is paired. Only a layer that takes an edge beside its reverse can be."""
     bias: Tensor
     geometry: Tensor | None
-    norm: Norm | None
-    by_pair: tuple[Matrix, Matrix] | None
-    """For an edge beside its reverse, the forward and backward matrices of a paired product."""
-    activation: Activation
+    form: Form
+    norm_size: tuple[int, float]
+    """The width and the epsilon of the form's norm."""
     outputs: int
-    unpadded: int
-    """See `Form.unpadded`."""
 
 
-def prepare(linear: Linear, precision: Precision, card: Card) -> FusedLinear:
-    halves = 2 if linear.activation == "gated" else 1
-    outputs, inputs = linear.weight.shape
-    section = inputs // linear.input_sections
-
-    def by_output(values: Tensor) -> Tensor:
-        """Pads the last axis, which counts outputs; values and gates each on their own."""
-        return _pad_sections(values.to(card.device), halves)
-
-    def interleaved(values: Tensor) -> Tensor:
-        """Puts each run of values next to its gates, where the epilogue expects them."""
-        return values.unflatten(-1, (halves, -1, HALF_RUN.value)).transpose(-3, -2).flatten(-3)
-
-    # `pair_with_reverse` leaves its norm to the product.
-    norm, by_pair = Norm(True, LAYER_NORM_EPSILON) if linear.input_sections == 2 else linear.norm, None
+def prepare(linear: Linear, precision: Precision, card: Card, buffers: Buffers) -> FusedLinear:
+    (outputs, inputs), sections = linear.weight.shape, linear.input_sections
+    halves, section = 2 if linear.activation == "gated" else 1, inputs // sections
+    norm = Norm(True, LAYER_NORM_EPSILON) if sections == 2 else linear.norm
+    form = Form(linear.activation, "rms" if norm else None)
     if norm and norm.centred:
         linear = replace(linear, weight=linear.weight - linear.weight.mean(1, keepdim=True))
-    if linear.input_sections == 2:
-        sections = [by_output(pad_columns(part).T) for part in linear.sections()]
-        by_pair = (
-            split_matrix(torch.cat(sections).T.contiguous(), precision, card, inputs // 2),
-            split_matrix(torch.cat(sections, dim=1), precision, card, outputs),
-        )
-    transposed = by_output(_pad_sections(linear.weight, linear.input_sections).T)
-    return FusedLinear(
-        forward=split_matrix(interleaved(transposed).T.contiguous(), precision, card, inputs),
-        backward=split_matrix(transposed, precision, card, outputs) if inputs else None,
-        bias=by_output(linear.bias).float().contiguous(),
-        geometry=None if linear.geometry is None else by_output(linear.geometry.T).float().contiguous(),
-        norm=norm,
-        by_pair=by_pair,
-        activation=linear.activation,
-        outputs=outputs // halves,
-        unpadded=section if section % K_BLOCK else 0,
-    )
+        form = replace(form, norm="layer", unpadded=section if section % K_BLOCK else 0)
+
+    def split(weight: Tensor, terms: int) -> Matrix:
+        return split_matrix(weight, precision, card, terms, empty=buffers.empty)
+
+    weight = _padded(_padded(linear.weight, 0, halves), 1, sections)
+    # The epilogue expects each run of a gated layer's values next to its gates.
+    interleaved = weight.unflatten(0, (halves, -1, HALF_RUN.value)).transpose(0, 1).flatten(0, 2) if inputs else weight
+    forward = split(interleaved, inputs)
+    matrices = {False: Matrices(forward, split(weight.T, outputs) if inputs else forward)}
+    if sections == 2:
+        halved = [_padded(_padded(part, 0), 1) for part in linear.sections()]
+        matrices[True] = Matrices(split(torch.cat(halved, 1), section), split(torch.cat(halved).T, outputs))
+    bias = buffers.hold(_padded(linear.bias, -1, halves).float())
+    geometry = None if linear.geometry is None else buffers.hold(_padded(linear.geometry.T, -1).float())
+    return FusedLinear(matrices, bias, geometry, form, (inputs, norm.epsilon) if norm else (0, 0.0), outputs // halves)
 
 
-def _pad_sections(values: Tensor, sections: int) -> Tensor:
-    return torch.cat([pad_columns(section) for section in values.tensor_split(sections, dim=-1)], dim=-1)
+def _padded(values: Tensor, axis: int, sections: int = 1) -> Tensor:
+    """Zeros after each of the axis's equal sections, up to a whole number of K blocks."""
+    size = values.shape[axis] // sections
+    if size == padded(size):
+        return values
+    by_section = values.movedim(axis, -1).unflatten(-1, (sections, size))
+    return pad(by_section, (0, padded(size) - size)).flatten(-2).movedim(-1, axis)

@@ -22,6 +22,7 @@ import triton.language as tl
 
 from tripet.backends.kernels.dot import K_BLOCK
 from tripet.backends.kernels.primitives import inverse_rms, sigmoid, silu_slope
+from tripet.ops.weights import Activation
 
 HALF_RUN = tl.constexpr(32)
 
@@ -30,17 +31,26 @@ HALF_RUN = tl.constexpr(32)
 class Form:
     """What a product does besides multiplying."""
 
-    kind: str = "none"
+    activation: Activation = "none"
     norm: Literal["rms", "layer"] | None = None
-    """Of the rows of x, or the one that a "norm_gradient" goes back through. The weights remove a layer's mean."""
+    """Of the rows of x. The weights remove a layer norm's mean."""
     paired: bool = False
     """Rows 2p and 2p + 1 of x are a and b, and the weights are [S, D]. They give S (a + b) ± D (a - b)."""
     unpadded: int = 0
     """If x has padding under a layer norm, the columns before the padding in each of its sections."""
+    gradient: bool = False
+    """Whether the product belongs to a backward pass, and goes on back through the activation or the norm."""
+
+    @property
+    def kind(self) -> str:
+        """The epilogue's row in the table above."""
+        if not self.gradient:
+            return self.activation
+        return "norm_gradient" if self.norm else f"{self.activation}_gradient"
 
     @property
     def normalizes(self) -> bool:
-        return self.norm is not None and self.kind != "norm_gradient"
+        return self.norm is not None and not self.gradient
 
 
 class Epilogue(NamedTuple):
@@ -50,21 +60,22 @@ class Epilogue(NamedTuple):
     column_units: Any
     bias: Any = None
     """A gated layer's has the values', then the gates'."""
+    first_residual: Any = None
+    second_residual: Any = None
+    saved: Any = None
+    """The argument of the activation's sigmoid. The product writes it, and its gradient reads."""
+    norm_statistics: Any = None
+    """The factor and the mean of each row of x, or of each pair. They are saved likewise."""
     neighbor_elements: Any = None
     """With it, `bias` has a row per element, and `geometry` @ `geometry_weights` is added."""
     geometry: Any = None
     geometry_weights: Any = None
-    first_residual: Any = None
-    second_residual: Any = None
-    saved: Any = None
     saved_bias: Any = None
     """That of the layer whose activation a gradient goes back through."""
     gated_output: Any = None
     overlaps: Any = None
     """An activation's gradient writes a part for each piece, and a norm's gradient sums a row's parts."""
     norm_input: Any = None
-    norm_statistics: Any = None
-    """The factor and the mean of each row of x, or of each pair. The product writes them, and its gradient reads."""
     operands: Any = None
     """With these, outputs that are not finite are redone in FP32; see `tripet.backends.kernels.products.repair`."""
 

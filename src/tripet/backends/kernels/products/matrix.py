@@ -1,6 +1,6 @@
 """A weight matrix as the product kernels read it: padded, split, and for Hopper, shuffled."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,9 @@ from tripet.backends.kernels.launch import Card, ceil_div, launch
 from tripet.backends.kernels.primitives import INTERPRETED
 from tripet.backends.kernels.products import tiles
 from tripet.numerics.precisions import K_BLOCK, Precision
+
+Empty = Callable[..., Tensor]
+"""Gives memory for a shape and a `dtype`."""
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _ROWS, _COLUMNS = (64, 64) if INTERPRETED else (16, 256)
@@ -37,12 +40,13 @@ class Matrix(NamedTuple):
     card: Card
 
     @staticmethod
-    def of(weight: Tensor, precision: Precision, card: Card, enlargement: float, variant: Hashable = None) -> "Matrix":
+    def of(
+        weight: Tensor, precision: Precision, card: Card, enlargement: float, empty: Empty, variant: Hashable = None
+    ) -> "Matrix":
         """Split weight * (1 + enlargement), for a weight of shape (outputs, inputs). See `launch` for `variant`."""
         outputs, inputs = weight.shape
         width, depth, dtype = padded(outputs), padded(inputs), _DTYPES.get(precision.part_format, torch.float32)
-        parts = weight.new_empty((precision.parts, width, depth), dtype=dtype)
-        units = weight.new_empty((width,), dtype=torch.float32)
+        parts, units = empty((precision.parts, width, depth), dtype=dtype), empty((width,), dtype=torch.float32)
         arguments = parts, units, weight, outputs, inputs, *weight.stride(), depth, enlargement
         constants = precision, tiles.uses_hopper_kernel(precision, card), _ROWS, _COLUMNS
         launch(_split, width // _ROWS, *arguments, *constants, variant=variant and (variant, "split"), num_warps=8)

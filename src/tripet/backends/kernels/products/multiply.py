@@ -13,7 +13,7 @@ from torch import Tensor
 from tripet.backends.kernels.launch import Card, ceil_div, launch
 from tripet.backends.kernels.products import tiles
 from tripet.backends.kernels.products.epilogue import Epilogue, Form
-from tripet.backends.kernels.products.matrix import Matrix, pad_columns
+from tripet.backends.kernels.products.matrix import Empty, Matrix, pad_columns
 from tripet.backends.kernels.products.portable import portable_product
 from tripet.host_memory import is_allocation_failure
 from tripet.numerics.precisions import K_BLOCK, PRECISIONS, Precision
@@ -22,11 +22,10 @@ _PLAIN = Form()
 
 
 def split_matrix(
-    weight: Tensor, precision: Precision, card: Card, terms: int | None = None, variant: Hashable = None
+    weight: Tensor, precision: Precision, card: Card, terms: int, empty: Empty, variant: Hashable = None
 ) -> Matrix:
     """`terms` is how many of the columns are not padding."""
-    loss = truncation_loss(precision, card, weight.shape[1] if terms is None else terms)
-    return Matrix.of(weight, precision, card, loss, variant)
+    return Matrix.of(weight, precision, card, truncation_loss(precision, card, terms), empty, variant)
 
 
 def multiply(
@@ -117,7 +116,7 @@ def truncation_loss(precision: Precision, card: Card, terms: int) -> float:
 def _measured_loss(precision: Precision, card: Card, terms: int) -> float:
     # From NumPy, since torch refuses to draw random numbers within `vmap`.
     x, weight = torch.from_numpy(np.random.default_rng(0).standard_normal((2, 512, terms), np.float32)).to(card.device)
-    matrix, out = Matrix.of(weight.double(), precision, card, 0.0), x.new_empty(512, 512)
+    matrix, out = Matrix.of(weight.double(), precision, card, 0.0, x.new_empty), x.new_empty(512, 512)
     multiply(pad_columns(x), matrix, x.new_full((1,), 512, dtype=torch.int32), Epilogue(out, matrix.units))
     exact = x.double() @ weight.double().T
     return (((exact - out) * exact).sum() / exact.square().sum()).item()

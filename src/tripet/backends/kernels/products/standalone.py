@@ -32,7 +32,7 @@ def standalone_product(card: Card, x: Tensor, weight: Tensor, bias: Tensor | Non
     if is_layer and rows * depth * width >= _LEAST_LAYER_WORK:
         # Like a layer of the network: splitting the weight once, or copying x, costs little beside the product.
         x = x.contiguous() if x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
-        matrix = split_matrix(weight, precision, card, variant=variant)
+        matrix = split_matrix(weight, precision, card, depth, x.new_empty, variant)
         operands = Operands(x, weight, depth, 4 * strides[0], 4 * strides[1])
         multiply(x, matrix, rows, Epilogue(out, matrix.units, bias, operands=operands), variant=variant)
         return out

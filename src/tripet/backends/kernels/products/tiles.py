@@ -7,7 +7,6 @@ from tripet.backends.kernels.products.epilogue import Form
 from tripet.numerics.precisions import K_BLOCK, Precision
 
 _HOPPER_BYTES_PER_WORKER = 112 * 1024
-_HEAVY_KINDS = ("silu_gradient", "gated_gradient")
 
 # In waves: how often a product's 128 x 128 tiles would fill the card.
 _NARROW_WAVES = 0.4
@@ -73,7 +72,8 @@ def block_depth(precision: Precision, card: Card) -> int:
 def hopper_tile(rows: int, width: int, depth: int, form: Form, precision: Precision, card: Card) -> HopperTile:
     waves, has_room = _waves(rows, width, card), precision.parts < 3
     # The widest tile moves the least through L2, but leaves too few registers for a heavy epilogue.
-    is_wide = has_room and width % 256 == 0 and form.kind not in _HEAVY_KINDS and width * depth > 256 * 256
+    is_heavy = form.gradient and form.activation != "none"
+    is_wide = has_room and width % 256 == 0 and not is_heavy and width * depth > 256 * 256
     if form.paired:
         # Two sections of x leave one worker too little shared memory for the weights of 128 columns.
         is_narrow = width % 128 or waves < _PAIRED_NARROW_WAVES

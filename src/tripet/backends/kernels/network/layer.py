@@ -1,0 +1,115 @@
+"""A `Linear` as one product with its norm, residuals and activation, and its gradient as one more."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tripet.backends.kernels.geometry.arrays import RowOrder, Totals
+from tripet.backends.kernels.network import rowwise
+from tripet.backends.kernels.network.launchers import by_row
+from tripet.backends.kernels.network.rows import FusedRows, RowSet, Terms
+from tripet.backends.kernels.network.weights import FusedLinear
+from tripet.backends.kernels.products.epilogue import Epilogue, Form
+from tripet.backends.kernels.products.matrix import Matrix, padded
+from tripet.backends.kernels.products.multiply import multiply, tile_for
+
+
+class Step(NamedTuple):
+    """What all the layers of one step share."""
+
+    order: RowOrder
+    totals: Totals
+    records: bool
+    """Whether a backward pass will follow."""
+
+
+@dataclass(frozen=True)
+class LayerRecord:
+    """What a layer saves for its gradient, and where that gradient goes."""
+
+    weights: FusedLinear
+    row_set: RowSet
+    form: Form
+    source: "Terms | LayerRecord"
+    """The terms of the input's gradient, or the layer whose activation gave the input."""
+    residuals: list[list[Tensor]]
+    x: Tensor | None
+    norm_statistics: Tensor | None
+    sigmoid_argument: Tensor | None
+    gated_output: Tensor | None
+
+    def backward(self, step: Step, gradient: Tensor, overlaps: Tensor | None = None) -> None:
+        """`gradient` is the one before the activation. A norm's gradient also needs `overlaps`; see `Epilogue`."""
+        weights, row_set, source = self.weights, self.row_set, self.source
+        for terms in self.residuals:
+            terms.append(gradient)
+        if weights.geometry is not None:
+            inputs = gradient, weights.geometry, step.order.row_edges
+            by_row(rowwise.geometry_backward, row_set, gradient, step.totals.geometry_gradients, *inputs)
+        if source is None:
+            return
+        matrix = weights.matrices[self.form.paired].backward
+        if isinstance(source, LayerRecord):
+            return source.backward(step, *source._back_through_activation(gradient, matrix))
+        epilogue = Epilogue(row_set.empty(matrix.width), matrix.units, first_residual=source.pop() if source else None)
+        form, norm = Form(), (0, 0.0)
+        if self.form.norm:
+            form, norm = Form(norm=self.form.norm, paired=self.form.paired, gradient=True), weights.norm_size
+            epilogue = epilogue._replace(overlaps=overlaps, norm_input=self.x, norm_statistics=self.norm_statistics)
+        _multiply(row_set, gradient, matrix, epilogue, form, norm)
+        source.append(epilogue.out)
+
+    def _back_through_activation(self, later: Tensor, matrix: Matrix) -> tuple[Tensor, Tensor | None]:
+        """The next layer's backward product, whose epilogue differentiates this layer's activation."""
+        row_set, form = self.row_set, Form(self.form.activation, gradient=True)
+        out = row_set.empty(matrix.width * (1 if self.gated_output is None else 2))
+        epilogue = Epilogue(out, matrix.units, saved=self.sigmoid_argument, gated_output=self.gated_output)
+        if self.form.norm and self.source is not None:
+            pieces = matrix.width // tile_for(matrix, form, row_set.expected_rows).piece
+            epilogue = epilogue._replace(saved_bias=self.weights.bias, overlaps=row_set.empty(pieces))
+        _multiply(row_set, later, matrix, epilogue, form)
+        return out, epilogue.overlaps
+
+
+class LayerOutput(NamedTuple):
+    """Rows inside a sub-block. Their gradient goes straight to the layer that made them."""
+
+    data: Tensor | None
+    row_set: RowSet
+    source: Terms | LayerRecord
+    """None if no gradient is wanted."""
+
+
+def run_layer(
+    step: Step, x: FusedRows | LayerOutput, weights: FusedLinear, add: list[FusedRows], paired: bool = False
+) -> LayerOutput:
+    """A `paired` layer takes each edge beside its reverse, which is the row next to it."""
+    row_set, form, matrix = x.row_set, replace(weights.form, paired=paired), weights.matrices[paired].forward
+    source, residuals = x.source, [rows.source for rows in add if rows.source is not None]
+    records = source is not None or bool(residuals) or (step.records and weights.geometry is not None)
+    out = row_set.empty(padded(weights.outputs))
+    saved = row_set.empty(out.shape[1]) if records and form.activation != "none" else None
+    statistics = row_set.empty(2) if records and form.norm else None
+    first, second = [*(rows.data for rows in add), None, None][:2]
+    epilogue = Epilogue(out, matrix.units, weights.bias, first, second, saved, statistics)
+    if weights.geometry is not None:
+        elements, geometry, *_ = step.order
+        epilogue = epilogue._replace(neighbor_elements=elements, geometry=geometry, geometry_weights=weights.geometry)
+    _multiply(row_set, x.data, matrix, epilogue, form, weights.norm_size)
+    saves = x.data if form.norm else None, statistics, saved, out if form.activation == "gated" else None
+    return LayerOutput(
+        out, row_set, LayerRecord(weights, row_set, form, source, residuals, *saves) if records else None
+    )
+
+
+def _multiply(
+    row_set: RowSet,
+    x: Tensor | None,
+    matrix: Matrix,
+    epilogue: Epilogue,
+    form: Form,
+    norm: tuple[int, float] = (0, 0.0),
+) -> None:
+    with row_set.active():
+        multiply(x, matrix, row_set.live_rows, epilogue, form, norm, row_set.expected_rows, row_set.starts_early)

@@ -1,0 +1,93 @@
+"""What each fused operation saves, and its backward pass.
+
+Records do not refer to the ops, so activations are freed as soon as the ops are, without a cycle to collect.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tripet.backends.kernels.network import attention, rowwise
+from tripet.backends.kernels.network.attention import TokenRows
+from tripet.backends.kernels.network.launchers import blank_tokens, by_row, gather_and_add, total_of
+from tripet.backends.kernels.network.layer import LayerRecord, Step
+from tripet.backends.kernels.network.rows import FusedRows, RowSet, Terms, joined
+from tripet.ops.weights import AffineNorm
+
+
+class LayersRecord(NamedTuple):
+    """Of one layer, an MLP or a head. The last layer leads to those before it."""
+
+    last: LayerRecord
+    terms: list[Tensor]
+
+    def backward(self, step: Step) -> None:
+        if self.terms:
+            self.last.backward(step, total_of(self.last.row_set, self.terms))
+
+
+class AttentionRecord(NamedTuple):
+    """From before the norm to the weighted values. Each pair has the nodes', then the edges'."""
+
+    row_sets: tuple[RowSet, RowSet]
+    qkv: tuple[LayerRecord | None, LayerRecord]
+    arrays: attention.Arrays
+    layout: attention.Layout
+    terms: tuple[list[Tensor], list[Tensor]]
+
+    def backward(self, step: Step) -> None:
+        row_sets, heads, width = self.row_sets, self.layout.heads, self.layout.heads * self.layout.head_width
+        incoming, outgoing = TokenRows(*map(total_of, row_sets, self.terms)), blank_tokens(row_sets, 3 * width)
+        bias = self.qkv[1].weights.bias if self.qkv[1].form.norm else None
+        overlaps = None if bias is None else TokenRows(*(row_set.empty(2 * heads) for row_set in row_sets))
+        gradients = attention.Gradients(incoming, outgoing, step.totals.log_weight_gradients, bias, overlaps)
+        with_room = self.arrays._replace(out=self.arrays.out or blank_tokens(row_sets, width))
+        with joined(row_sets[0]):
+            attention.attend(with_room, gradients, self.layout)
+        del incoming, gradients, with_room
+        for index in (1, 0):
+            if layer := self.qkv[index]:
+                layer.backward(step, outgoing[index], overlaps and overlaps[index])
+
+
+class NormRecord(NamedTuple):
+    x: FusedRows
+    weights: AffineNorm
+    terms: list[Tensor]
+
+    def backward(self, step: Step) -> None:
+        (data, row_set, source, width), norm = self.x, self.weights.norm
+        assert source is not None
+        gradient, out = total_of(row_set, self.terms), row_set.empty(data.shape[1])
+        inputs = data, gradient, source.pop() if source else None, self.weights.gain, norm.epsilon, norm.centred
+        by_row(rowwise.norm_backward, row_set, out, out, *inputs, width)
+        source.append(out)
+
+
+class AverageRecord(NamedTuple):
+    row_set: RowSet
+    sources: list[tuple[Terms, Tensor | None]]
+    """Each with the index that its rows were read through, which is its own inverse."""
+    terms: list[Tensor]
+
+    def backward(self, step: Step) -> None:
+        gradient = total_of(self.row_set, self.terms)
+        for source, index in self.sources:
+            if source is not None:
+                source.append(gather_and_add(self.row_set, gradient, index, factor=0.5))
+
+
+class SideBySideRecord(NamedTuple):
+    """Of a part's edges, copied beside their reverses."""
+
+    row_set: RowSet
+    sources: tuple[Terms, Terms]
+    terms: list[Tensor]
+
+    def backward(self, step: Step) -> None:
+        for source, half in zip(self.sources, total_of(self.row_set, self.terms).chunk(2, dim=1), strict=True):
+            if source is not None:
+                source.append(half.contiguous())
+
+
+Record = LayersRecord | AttentionRecord | NormRecord | AverageRecord | SideBySideRecord

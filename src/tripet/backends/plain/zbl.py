@@ -1,0 +1,34 @@
+"""The ZBL repulsion, with autograd's forces; see `tripet.ops.zbl`."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tripet.backends.plain.pairs import PlainPairs
+from tripet.ops.indexing import sum_into
+from tripet.ops.near import add_by_autograd
+from tripet.ops.zbl import screening
+from tripet.structures.readings import ENERGY
+
+
+@dataclass(frozen=True)
+class PlainZbl:
+    """A `Term`."""
+
+    constants: Tensor
+    reach: float
+
+    def add_to(self, table: Tensor, pairs: PlainPairs) -> None:
+        near, elements = pairs.near.differentiable(), pairs.checked.element_rows.long()
+        energies = _energies(self.constants[elements[near.centres], elements[near.neighbors]], near.distances)
+        table[:, ENERGY] += sum_into(len(table), near.centres, energies.detach())
+        add_by_autograd(table, near, energies.sum())
+
+
+def _energies(constants: Tensor, distances: Tensor) -> Tensor:
+    """Half of each pair's energy, from its row of `zbl_table`."""
+    reach, charges, rate, constant, cubic, quartic = constants.unbind(-1)
+    share = distances / reach
+    energy = charges / distances * screening(rate * distances) + constant + share**3 * (cubic + quartic * share)
+    return torch.where(share <= 1, energy / 2, 0)
