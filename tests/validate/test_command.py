@@ -66,6 +66,7 @@ def test_the_last_line_is_a_command_that_settles_it(capsys, monkeypatch):
         return {"step_seconds": step, "blocks": [step] * 5, "fastest": step, "relax_seconds": step}
 
     monkeypatch.setattr(cost, "measure", timings)
+    monkeypatch.setattr("tripet.validate.report.plots", lambda data: {})  # They would take half of this test's time.
     crystal().write(name := "it's $HOME; a.xyz")
     Path("slower.py").write_text("from validate.faults import Faulty\nslow = lambda: Faulty(lambda *_: None)")
     options = f"--calculator {EMT} --reference slower:slow --relax-max-steps 3 --scan-range=-0.1,0.1"
