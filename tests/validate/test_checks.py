@@ -73,8 +73,13 @@ def test_scan_isolates_a_discontinuity_without_a_baseline():
 
 
 def test_a_coarse_scan_of_a_steep_curve_is_no_failure():
-    plan = make_plan(structures=[crystal()], scan_range=(-9, 9), scan_points=5)
-    assert_inconclusive(validate([SOUND], plan=plan, checks=["scan"]), "scan", "sound", "--scan-points")
+    def run(**settings):
+        plan = make_plan(structures=[crystal()], scan_range=(-9, 9), **settings)
+        return validate([SOUND], BASELINE, plan=plan, checks=["scan"])
+
+    coarse = run(scan_points=5)
+    assert_inconclusive(coarse, "scan", "sound", "--scan-points")
+    assert run(**coarse.data["remedy"]).status("scan", "sound") == "pass"
 
 
 def one_picosecond(candidates, baseline):

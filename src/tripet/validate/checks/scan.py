@@ -117,7 +117,8 @@ def judge(evidence: Evidence) -> Outcome:
         judged("largest jump", float(np.abs(gaps).max()), "eV", limits.scan_jump, Claim.ENERGIES, jump_doubt),
         judged("force against slope", unexplained / travelled, "", limits.scan_slope, Claim.FORCES, slope_doubt),
     ]
-    finer = {"scan_points": 8 * len(curve) - 7}
+    # At least four times as fine, and with no panel wider than 0.1 Å.
+    finer = {"scan_points": 2 * max(2 * len(curve), int(np.ptp(places) / 0.1) + 1) + 1}
     findings = [replace(one, remedy=finer) if one.note == too_coarse else one for one in findings]
     for name, reference in evidence.references.items():
         if "scan" in reference:
