@@ -7,11 +7,11 @@ import pytest
 from ase import units
 
 from tripet.errors import InputError
-from tripet.files.reading.needs import Need
+from tripet.files.reading.requirements import Requirement
 from tripet.files.reading.structures import read_structure, read_structures
 
 DATA = Path(__file__).parent / "cli" / "data"
-EVERYTHING = ~Need.NOTHING
+EVERYTHING = ~Requirement.NOTHING
 D = 2.0141
 
 
@@ -20,8 +20,8 @@ def saved(name, text):
     return name
 
 
-def read(name, text, needs=EVERYTHING):
-    return read_structure(saved(name, text), needs)
+def read(name, text, required=EVERYTHING):
+    return read_structure(saved(name, text), required)
 
 
 def program_file(name):

@@ -9,7 +9,7 @@ from pathlib import Path
 import tripet
 
 LAYERS = """errors atomic builtin hardware host_memory numerics checkpoint structures ops backends model engine nn ase
-constraints files motion training properties adapters runs training validate bench cli __main__"""
+constraints files motion properties adapters runs training validate bench cli __main__"""
 
 
 def imports():

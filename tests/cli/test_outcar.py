@@ -13,7 +13,7 @@ from structure_files import EVERYTHING, assert_close, assert_deferred, assert_re
 from tripet.files.labels.rule import labels_of
 from tripet.files.reading.formats.text import fixed_point_numbers
 from tripet.files.reading.inputs import Inputs
-from tripet.files.reading.needs import Need
+from tripet.files.reading.requirements import Requirement
 from tripet.files.reading.structures import read_entries, read_structures
 
 RULE = " " + "-" * 83 + "\n"
@@ -238,7 +238,7 @@ def test_selective_dynamics_comes_from_the_poscar_of_the_same_atoms():
     saved("POSCAR", changed(POSCAR, "Si C", "Ga N"))
     assert not read("OUTCAR", header() + step(1)).constraints
     saved("POSCAR", changed(POSCAR, "T T T", ""))
-    assert len(assert_deferred("OUTCAR", header() + step(1), Need.MOVING_ATOMS, "POSCAR beside it")) == 2
+    assert len(assert_deferred("OUTCAR", header() + step(1), Requirement.MOVING_ATOMS, "POSCAR beside it")) == 2
 
 
 @settings(derandomize=True, deadline=None)

@@ -27,7 +27,7 @@ from structure_files import (
 )
 
 from tripet.errors import InputError
-from tripet.files.reading.needs import Need
+from tripet.files.reading.requirements import Requirement
 from tripet.files.reading.structures import read_entries, read_structure, read_structures
 
 HEAVY_WATER = [15.999, 2.014, 2.014]
@@ -45,7 +45,7 @@ CELL = (
 )
 AIMS = "# water\natom 0 0 0 O\n  velocity 1 0 0\n  constrain_relaxation X\natom 1 0 0 D\n  velocity 0 2 0\n"
 LATTICE = "lattice_vector 5 0 0\nlattice_vector 1 6 0\nlattice_vector 0 0 7\n"
-ATOMS, BOX = Need.MOVING_ATOMS, Need.CHANGING_CELL
+ATOMS, BOX = Requirement.MOVING_ATOMS, Requirement.CHANGING_CELL
 
 
 def block(name, rows):
@@ -429,15 +429,15 @@ def test_a_database_keeps_the_keys_of_its_rows(name):
 @pytest.mark.parametrize(
     ("name", "text", "need", "cause"),
     [
-        ("POSCAR", f"{POSCAR}Direct\n{VELOCITIES}", Need.VELOCITIES, "as Cartesian"),
-        ("a.data", f"{LABELLED}\nVelocities\n\n1 1 0 0\n2 0 0 0\n3 0 0 0\n", Need.VELOCITIES, "units = metal"),
-        ("a.data", changed(program_file("lammps.data"), "-0.8", "-1.8"), Need.CHARGE_AND_SPIN, "add up to -1"),
-        ("pw.in", changed(PW_IN, "15.999", "1.0"), Need.MASSES, "placeholders"),
-        ("a.restart", changed(RESTART, 'ELEMENT "O"', 'ELEMENT "H"'), Need.MASSES, "differ in mass"),
-        ("geometry.in", f"{AIMS}initial_charge 1\n", Need.CHARGE_AND_SPIN, "add up to 1"),
-        ("a.cell", changed(CELL, "o 0 0 0", "o 0 0 0 spin=2"), Need.CHARGE_AND_SPIN, "add up to 2"),
-        ("a.cell", CELL + block("ionic_velocities", f"m/s\n{VELOCITIES}"), Need.VELOCITIES, "in ang/ps"),
-        ("a.mol", sdf("[CH2]"), Need.CHARGE_AND_SPIN, "radicals"),
+        ("POSCAR", f"{POSCAR}Direct\n{VELOCITIES}", Requirement.VELOCITIES, "as Cartesian"),
+        ("a.data", f"{LABELLED}\nVelocities\n\n1 1 0 0\n2 0 0 0\n3 0 0 0\n", Requirement.VELOCITIES, "units = metal"),
+        ("a.data", changed(program_file("lammps.data"), "-0.8", "-1.8"), Requirement.CHARGE_AND_SPIN, "add up to -1"),
+        ("pw.in", changed(PW_IN, "15.999", "1.0"), Requirement.MASSES, "placeholders"),
+        ("a.restart", changed(RESTART, 'ELEMENT "O"', 'ELEMENT "H"'), Requirement.MASSES, "differ in mass"),
+        ("geometry.in", f"{AIMS}initial_charge 1\n", Requirement.CHARGE_AND_SPIN, "add up to 1"),
+        ("a.cell", changed(CELL, "o 0 0 0", "o 0 0 0 spin=2"), Requirement.CHARGE_AND_SPIN, "add up to 2"),
+        ("a.cell", CELL + block("ionic_velocities", f"m/s\n{VELOCITIES}"), Requirement.VELOCITIES, "in ang/ps"),
+        ("a.mol", sdf("[CH2]"), Requirement.CHARGE_AND_SPIN, "radicals"),
         ("a.cell", CELL + block("IONIC_CONSTRAINTS", "1 H:D 1 1 0 0\n1 H:D 2 -1 0 0\n"), ATOMS, "tie several atoms"),
         ("a.cell", CELL + block("IONIC_CONSTRAINTS", "fix: O 1\n"), ATOMS, "IONIC_CONSTRAINTS"),
         ("a.cell", CELL + block("NONLINEAR_CONSTRAINTS", "distance O 1 0 0 0 H 1 0 0 0\n"), ATOMS, "NONLINEAR"),

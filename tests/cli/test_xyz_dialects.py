@@ -19,8 +19,8 @@ from structure_files import (
     speeds,
 )
 
-from tripet.files.reading.needs import Need
 from tripet.files.reading.overlaps import OVERLAP, overlapping_pairs
+from tripet.files.reading.requirements import Requirement
 from tripet.files.reading.structures import parse, read_entries
 
 POSITIONS = ("0 0 0.12", "0 0.76 -0.48", "0 -0.76 -0.48")
@@ -171,7 +171,7 @@ def test_charge_and_spin(title, expected):
     ],
 )
 def test_an_unclear_charge_or_spin(text, cause):
-    assert_deferred("a.xyz", text, Need.CHARGE_AND_SPIN, cause)
+    assert_deferred("a.xyz", text, Requirement.CHARGE_AND_SPIN, cause)
 
 
 @pytest.mark.parametrize(
@@ -193,17 +193,17 @@ def test_momenta_stay_whatever_gives_the_masses():
     [with_columns("velo:R:3", "1 0 0"), with_columns("vx:R:1:vy:R:1:vz:R:1", "1 0 0"), program_file("lammps.extxyz")],
 )
 def test_velocities_without_a_unit(text):
-    assert not speeds(assert_deferred("a.xyz", text, Need.VELOCITIES, "velocities")).any()
+    assert not speeds(assert_deferred("a.xyz", text, Requirement.VELOCITIES, "velocities")).any()
 
 
 def test_placeholder_masses():
-    assert_deferred("a.xyz", with_columns("mass:R:1", "1.0"), Need.MASSES, "placeholders")
+    assert_deferred("a.xyz", with_columns("mass:R:1", "1.0"), Requirement.MASSES, "placeholders")
 
 
 def test_an_entry_keeps_its_deferred_errors_in_another_process():
     (entry,) = read_entries(saved("a.dump", program_file("lammps_labels.dump").partition("\nITEM: TIMESTEP")[0]))
     with pytest.raises(ValueError, match="ITEM: UNITS"):
-        parse(pickle.loads(pickle.dumps(entry)), Need.VELOCITIES)
+        parse(pickle.loads(pickle.dumps(entry)), Requirement.VELOCITIES)
 
 
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
@@ -215,7 +215,7 @@ def test_what_ase_writes_is_read_as_ase_reads_it(seed, count, pbc):
     atoms.arrays |= {"forces": random.random((count, 3)), "tags": np.arange(count), "flag": random.random(count) < 0.5}
     ase.io.write("a.xyz", atoms)
     (entry,) = read_entries("a.xyz")
-    found, expected = parse(entry, Need.NOTHING), ase.io.read("a.xyz")
+    found, expected = parse(entry, Requirement.NOTHING), ase.io.read("a.xyz")
     assert found == expected
     np.testing.assert_equal(
         *([one.info, one.arrays, one.get_potential_energy(), one.get_forces()] for one in (found, expected))

@@ -16,7 +16,7 @@ from tripet.checkpoint.hub import DEFAULT_MODEL
 from tripet.engine.potential import Model, Potential
 from tripet.engine.results import Result
 from tripet.errors import InputError
-from tripet.files.reading.needs import needs_of
+from tripet.files.reading.requirements import required_by_model
 from tripet.files.reading.structures import read_structure
 
 __DRIVER_NAME__ = "tripet"
@@ -48,7 +48,7 @@ class PETDriver(Dummy_driver):
     ) -> None:
         super().__init__(verbose=verbosity)
         self.potential = as_potential(model, options | ({"variants": {"energy": variant}} if variant else {}))
-        atoms = template if isinstance(template, Atoms) else read_structure(template, needs_of(self.potential))
+        atoms = template if isinstance(template, Atoms) else read_structure(template, required_by_model(self.potential))
         # i-PI's input may give the cell apart from the atoms, and that must not turn a liquid into a cluster.
         self._pbc = atoms.pbc.copy() if atoms.cell.any() else True
         self._numbers, self._info = atoms.numbers.copy(), dict(atoms.info)

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
@@ -40,6 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     # Otherwise torch's profiler logs each start and stop to the terminal.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    warnings.formatwarning = lambda message, *_: f"tripet {arguments.command}: warning: {message}\n"  # type: ignore[assignment]
     try:
         return arguments.run(arguments)
     except (InputError, OutOfMemoryError, OSError) as error:

@@ -11,10 +11,10 @@ from ase.units import GPa
 
 from tripet.constraints.symmetry import space_group
 from tripet.errors import BAD_INPUT
-from tripet.files.reading.contents import describe, describe_many
 from tripet.files.reading.inputs import Origin
-from tripet.files.reading.needs import Need
+from tripet.files.reading.requirements import Requirement
 from tripet.files.reading.structures import Entry, read_structure
+from tripet.files.reading.summary import describe, describe_many
 from tripet.files.restarts.leftovers import continues_frames
 from tripet.files.restarts.output import Output, Stream
 from tripet.files.restarts.restart import OUTPUT
@@ -88,7 +88,7 @@ def _is_ours(state: dict[str, Any] | None, lines: Iterable[bytes]) -> bool:
 
 def _summarize(session: Session, settings: RelaxSettings | None, tally: Tally) -> None:
     path, written = session.destination.path, tally.done - tally.failed
-    only = read_structure(path, Need.NOTHING) if tally.done == 1 else None
+    only = read_structure(path, Requirement.NOTHING) if tally.done == 1 else None
     session.say(f"read {describe_many(tally.done, tally.elements) if only is None else describe(only)}")
     summary = f"computed {written} of {tally.done}"
     if settings:
@@ -146,9 +146,9 @@ class _Queue:
         return {index: self._origins.pop(index) for index in indices}
 
     def _newcomers(self, unread: Iterator[tuple[int, Entry]]) -> Iterator[Newcomers]:
-        session, needs = self._session, self._session.needs
+        session, required = self._session, self._session.required
         chunks = in_chunks(unread, min(CHUNK_ATOMS, session.potential.batch_atoms))
-        for chunk in session.workers.map(partial(prepare, self._settings, needs, session.label_keys), chunks):
+        for chunk in session.workers.map(partial(prepare, self._settings, required, session.label_keys), chunks):
             self._structures |= chunk.structures
             self._finished |= failures(chunk.problems, self._pop_origins(chunk.problems))
             self.tally.has_labels |= chunk.has_labels
@@ -163,7 +163,7 @@ class _Queue:
                 )
                 parts = Columns.join_alike(resumed)
             # Unpickling takes time, so the pool gets whole structures only for their charges or their constraints.
-            are_needed = needs != Need.GEOMETRY or np.any(chunk.starts.per_structure.get("needs_host"))
+            are_needed = needs != Requirement.GEOMETRY or np.any(chunk.starts.per_structure.get("needs_host"))
             yield from (Newcomers(starts, chunk.structures if are_needed else {}) for starts in parts)
 
     def _take(self, reports: list[Report]) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tripet.engine.potential import Potential
 from tripet.files.labels.rule import USUAL_KEYS, LabelKeys
 from tripet.files.reading.inputs import Inputs
-from tripet.files.reading.needs import Need, needs_of
+from tripet.files.reading.requirements import Requirement, required_by_model
 from tripet.files.restarts.output import Destination, Output, Stream
 from tripet.runs.ranks import RankGroup
 from tripet.runs.stopwatch import Stopwatch
@@ -42,9 +42,9 @@ class Session:
     _has_warned_of_uncertainty: bool = False
 
     @property
-    def needs(self) -> Need:
+    def required(self) -> Requirement:
         """What every command takes from a structure's file."""
-        return Need.GEOMETRY | needs_of(self.potential)
+        return Requirement.GEOMETRY | required_by_model(self.potential)
 
     def open_output(
         self, settings: Any, streams: Mapping[str, Stream], **others: Any

@@ -11,7 +11,7 @@ from ase import Atoms
 from tripet.errors import InputError
 from tripet.files.labels.rule import LabelKeys, has_labels
 from tripet.files.reading.inputs import Origin
-from tripet.files.reading.needs import Need, needs_of_motion
+from tripet.files.reading.requirements import Requirement, required_by_motion
 from tripet.files.reading.structures import Entry, parse
 from tripet.files.writing.frames import Frame, drop_fields, format_frame, without_labels
 from tripet.motion.columns import Columns
@@ -74,12 +74,12 @@ def starts_of(settings: RelaxSettings | None, structures: dict[int, Atoms]) -> t
     return Columns.join(parts), problems
 
 
-def prepare(settings: RelaxSettings | None, needs: Need, keys: LabelKeys, entries: dict[int, Entry]) -> Chunk:
-    needs |= needs_of_motion(settings.cell) if settings else Need.NOTHING
+def prepare(settings: RelaxSettings | None, required: Requirement, keys: LabelKeys, entries: dict[int, Entry]) -> Chunk:
+    required |= required_by_motion(settings.cell) if settings else Requirement.NOTHING
     structures, unread, elements = {}, dict[int, str](), set()
     for index, entry in entries.items():
         with _noting(unread, index):
-            structures[index] = atoms = parse(entry, needs)
+            structures[index] = atoms = parse(entry, required)
             if settings:
                 drop_fields(atoms, keys)
             elements.update(atoms.numbers.tolist())

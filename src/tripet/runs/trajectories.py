@@ -12,9 +12,9 @@ import numpy as np
 from ase import Atoms
 
 from tripet.errors import BAD_INPUT, InputError
-from tripet.files.reading.contents import describe, describe_many
-from tripet.files.reading.needs import Need, needs_of_motion
+from tripet.files.reading.requirements import Requirement, required_by_motion
 from tripet.files.reading.structures import parse, parse_frame
+from tripet.files.reading.summary import describe, describe_many
 from tripet.files.restarts.leftovers import continues_frames
 from tripet.files.restarts.output import Output, Stream
 from tripet.files.restarts.restart import LOG, OUTPUT
@@ -67,17 +67,17 @@ def frames_of(simulation: "Simulation", snapshot: Snapshot, *quantities: str) ->
 
 
 def read_starts(session: Session, settings: MDSettings, each_frame: bool) -> list[Atoms | InputError]:
-    needs = session.needs | Need.MASSES | needs_of_motion(settings.ensemble == "npt")
+    required = session.required | Requirement.MASSES | required_by_motion(settings.ensemble == "npt")
     if settings.temperature is None or settings.keep_momenta:
-        needs |= Need.VELOCITIES
+        required |= Requirement.VELOCITIES
     if not each_frame:
         ((origin, entry),) = deque(session.inputs, maxlen=1)
-        drop_fields(atoms := parse_frame(*origin, entry, needs), session.label_keys)
+        drop_fields(atoms := parse_frame(*origin, entry, required), session.label_keys)
         return [atoms]
     starts: list[Atoms | InputError] = []
     for _, entry in islice(session.inputs, MOST_REPLICAS + 1):
         try:
-            drop_fields(atoms := parse(entry, needs), session.label_keys)
+            drop_fields(atoms := parse(entry, required), session.label_keys)
             starts.append(atoms)
         except InputError as error:
             starts.append(error)

@@ -15,7 +15,7 @@ from ase import Atoms
 from tripet.errors import InputError
 from tripet.files.labels.rule import LabelKeys
 from tripet.files.reading.inputs import Inputs
-from tripet.files.reading.needs import Need
+from tripet.files.reading.requirements import Requirement
 from tripet.files.reading.structures import parse_frame
 from tripet.motion.settings import MOST_REPLICAS
 from tripet.validate.documents import Data, PathLike, to_json
@@ -165,7 +165,9 @@ def component(name: str) -> tuple[int, int]:
 def _user_frames(source: PathLike | Sequence[Atoms], keys: LabelKeys) -> list[Frame]:
     if isinstance(source, str | os.PathLike):
         entries = Inputs([os.fspath(source)])
-        found = [(Path(file).name, i, parse_frame(file, i, entry, Need.GEOMETRY)) for (file, i), entry in entries]
+        found = [
+            (Path(file).name, i, parse_frame(file, i, entry, Requirement.GEOMETRY)) for (file, i), entry in entries
+        ]
     else:
         found = [("structure", i, atoms) for i, atoms in enumerate([source] if isinstance(source, Atoms) else source)]
     if not found:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
-from tripet.files.reading.needs import Need, defer_error
+from tripet.files.reading.requirements import Requirement, defer_error
 
 # The names of fields, in lower case and without blanks, hyphens or underscores.
 _CHARGES = {"charge", "totalcharge", "totcharge", "netcharge", "formalcharge", "molecularcharge", "chrg", "chg"}
@@ -79,7 +79,9 @@ def _set_by_parity(atoms: Atoms, name: str, value: float) -> None:
 
 def _defer_unclear(atoms: Atoms, cause: str, field: str) -> None:
     remedy = f"state it once, as the field {field}=N of an extended XYZ file"
-    defer_error(atoms, Need.CHARGE_AND_SPIN, f"this model takes a {field.replace('_', ' ')}, and {cause}; {remedy}")
+    defer_error(
+        atoms, Requirement.CHARGE_AND_SPIN, f"this model takes a {field.replace('_', ' ')}, and {cause}; {remedy}"
+    )
 
 
 def _total(atoms: Atoms, names: Iterable[str]) -> float:

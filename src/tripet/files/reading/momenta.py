@@ -7,7 +7,7 @@ from ase import Atoms, units
 from ase.data import atomic_masses
 from numpy.typing import ArrayLike
 
-from tripet.files.reading.needs import Need, defer_error
+from tripet.files.reading.requirements import Requirement, defer_error
 
 VELOCITY_UNITS = {"A/fs": 1 / units.fs, "A/ps": 1e-3 / units.fs, "nm/ps": 1e-2 / units.fs, "ase": 1.0}
 ATOMIC_VELOCITY = units.Bohr / units.AUT
@@ -22,7 +22,9 @@ def set_masses(atoms: Atoms, masses: ArrayLike) -> None:
     # Inputs for static calculations often have 0 or 1 for every element.
     if (masses < np.minimum(atomic_masses[atoms.numbers] / 2, 1.1)).any():
         atoms.arrays["mass"] = masses
-        defer_error(atoms, Need.MASSES, "its masses are placeholders, such as 0 or 1; give the real ones, in amu")
+        defer_error(
+            atoms, Requirement.MASSES, "its masses are placeholders, such as 0 or 1; give the real ones, in amu"
+        )
         return
     velocities = atoms.get_velocities() if atoms.has("momenta") else None
     atoms.set_masses(masses)
@@ -41,7 +43,7 @@ def keep_raw_velocities(atoms: Atoms, velocities: np.ndarray, remedy: str, colum
     atoms.arrays[column] = velocities
     if velocities.any():
         reason = f"the unit of its velocities is not known; {remedy}, or draw new ones with --temperature"
-        defer_error(atoms, Need.VELOCITIES, reason)
+        defer_error(atoms, Requirement.VELOCITIES, reason)
 
 
 def standardise_momenta(atoms: Atoms) -> None:
@@ -60,7 +62,7 @@ def standardise_momenta(atoms: Atoms) -> None:
     name = names[velocity_names[0]]
     if len(velocity_names) > 1 or name.lower().startswith("mom") or atoms.arrays[name].shape[1:] != (3,):
         reason = f"the column {name!r} is not understood; give velocities as one column, vel:R:3"
-        defer_error(atoms, Need.VELOCITIES, reason)
+        defer_error(atoms, Requirement.VELOCITIES, reason)
     elif unit := _velocity_unit(str(atoms.info.get("velocity_unit", "A/fs" if is_gpumd else ""))):
         set_velocities(atoms, atoms.arrays.pop(name) * unit)
     else:

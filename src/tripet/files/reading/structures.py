@@ -15,8 +15,8 @@ from tripet.files.reading.charge import standardise_charge_and_spin
 from tripet.files.reading.formats import read_records
 from tripet.files.reading.formats.xyz import FrameText
 from tripet.files.reading.momenta import standardise_momenta
-from tripet.files.reading.needs import Need, raise_deferred_errors
 from tripet.files.reading.overlaps import refuse_overlaps
+from tripet.files.reading.requirements import Requirement, raise_deferred_errors
 
 Source = str | os.PathLike[str]
 Entry: TypeAlias = Atoms | FrameText | InputError
@@ -27,19 +27,19 @@ class CutShortError(InputError):
     """A file breaks off or is corrupt, so that no later structure in it can be located."""
 
 
-def read_structures(source: Source, required: Need = Need.GEOMETRY) -> Iterator[Atoms]:
+def read_structures(source: Source, required: Requirement = Requirement.GEOMETRY) -> Iterator[Atoms]:
     """Yield every frame of a file, one at a time."""
     for index, entry in enumerate(read_entries(source)):
         yield parse_frame(source, index, entry, required)
 
 
-def read_structure(source: Source, required: Need = Need.GEOMETRY) -> Atoms:
+def read_structure(source: Source, required: Requirement = Requirement.GEOMETRY) -> Atoms:
     """Read the last frame of a file."""
     ((index, entry),) = deque(enumerate(read_entries(source)), maxlen=1)
     return parse_frame(source, index, entry, required)
 
 
-def parse_frame(source: Source, index: int, entry: Entry, required: Need) -> Atoms:
+def parse_frame(source: Source, index: int, entry: Entry, required: Requirement) -> Atoms:
     """Like `parse`, but an error names the file and the frame."""
     with _as_input_error(f"{source}, structure {index}"):
         return parse(entry, required)
@@ -73,7 +73,7 @@ def count_entries(source: Source) -> int:
     return max(count, 1)
 
 
-def parse(entry: Entry, required: Need = Need.GEOMETRY) -> Atoms:
+def parse(entry: Entry, required: Requirement = Requirement.GEOMETRY) -> Atoms:
     """Make a checked structure of an entry, and raise an `InputError` if it does not meet what the job requires."""
     if isinstance(entry, InputError):
         raise entry
@@ -82,7 +82,7 @@ def parse(entry: Entry, required: Need = Need.GEOMETRY) -> Atoms:
         standardise_momenta(atoms)
         standardise_charge_and_spin(atoms)
         raise_deferred_errors(atoms, required)
-        if Need.GEOMETRY in required:
+        if Requirement.GEOMETRY in required:
             refuse_overlaps(atoms)
     return atoms
 

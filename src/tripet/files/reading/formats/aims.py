@@ -10,7 +10,7 @@ from ase.io.aims import parse_geometry_lines
 from tripet.errors import InputError
 from tripet.files.reading.elements import set_symbols, symbols_of_labels
 from tripet.files.reading.formats.text import CONVERT, read_text, with_plain_exponents
-from tripet.files.reading.needs import defer_cell_error, defer_constraint_error
+from tripet.files.reading.requirements import defer_cell_error, defer_constraint_error
 
 
 def read_geometry(name: str) -> Iterator[Atoms]:

@@ -14,7 +14,7 @@ from tripet.errors import InputError
 from tripet.files.reading.elements import symbols_of_numbers
 from tripet.files.reading.formats.text import extract, read_text, with_plain_exponents
 from tripet.files.reading.momenta import ATOMIC_VELOCITY, VELOCITY_UNITS, keep_raw_velocities, set_velocities
-from tripet.files.reading.needs import defer_cell_error, defer_constraint_error
+from tripet.files.reading.requirements import defer_cell_error, defer_constraint_error
 
 _VELOCITY_UNITS = {"ang/ps": VELOCITY_UNITS["A/ps"], "ang/fs": VELOCITY_UNITS["A/fs"], "auv": ATOMIC_VELOCITY}
 _CONSTRAINT_BLOCKS = re.compile(r"(?i)%block\s+\w*constraints[^%]*%endblock.*")

@@ -12,7 +12,7 @@ from tripet.errors import InputError
 from tripet.files.reading.elements import set_symbols, symbols_of_labels
 from tripet.files.reading.formats.text import extract, read_text
 from tripet.files.reading.momenta import ATOMIC_VELOCITY, set_masses, set_velocities
-from tripet.files.reading.needs import Need, defer_cell_error, defer_constraint_error, defer_error
+from tripet.files.reading.requirements import Requirement, defer_cell_error, defer_constraint_error, defer_error
 
 _EXPORT = "have CP2K print the structure as PDB or extended XYZ"
 
@@ -61,7 +61,9 @@ def _set_kinds(atoms: Atoms, labels: list[str], system: str) -> None:
         # CP2K may write an atom's element in place of its kind.
         names = [label] if label in kinds else [name for name in kinds if elements[name] == label]
         if len(choices := {stated[name] for name in names}) > 1:
-            defer_error(atoms, Need.MASSES, f"its kinds of {label} differ in mass; name each atom's kind in &COORD")
+            defer_error(
+                atoms, Requirement.MASSES, f"its kinds of {label} differ in mass; name each atom's kind in &COORD"
+            )
         elif any(choices):
             masses[np.array(labels) == label] = choices.pop()
     if any(stated.values()):

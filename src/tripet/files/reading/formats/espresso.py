@@ -23,7 +23,7 @@ from tripet.errors import InputError
 from tripet.files.reading.elements import NUMBERS, set_symbols
 from tripet.files.reading.formats.text import extract, read_text, with_plain_exponents
 from tripet.files.reading.momenta import ATOMIC_VELOCITY, set_masses, set_velocities
-from tripet.files.reading.needs import defer_cell_error, defer_constraint_error
+from tripet.files.reading.requirements import defer_cell_error, defer_constraint_error
 
 _CARDS = r"(?im)^\s*(atomic_species|atomic_positions|atomic_velocities|cell_parameters|constraints\b)"
 _UPF_ELEMENT = r"^([a-z]{1,2})[^a-z]"

@@ -24,7 +24,7 @@ from tripet.files.reading.formats import Record
 from tripet.files.reading.formats.poscar import read_poscar
 from tripet.files.reading.formats.text import extract, fixed_point_numbers, open_text, read_text
 from tripet.files.reading.formats.vasp_runs import Convergence, apply_settings
-from tripet.files.reading.needs import Need, defer_error
+from tripet.files.reading.requirements import Requirement, defer_error
 
 _HEADING = re.compile(
     r"\s*(?:(?P<banner>vasp\.\d)|(?P<potential>POTCAR:)|(?P<iteration>-+ *(?:Iteration|Ionic step))"
@@ -157,7 +157,7 @@ def _copy_selective_dynamics(atoms: Atoms, folder: Path) -> None:
                 (start,) = read_poscar(str(path))
             except (InputError, ValueError, IndexError):
                 reason = f"the {path.name} beside it has selective dynamics, but cannot be read; mend or remove that"
-                defer_error(atoms, Need.MOVING_ATOMS, reason)
+                defer_error(atoms, Requirement.MOVING_ATOMS, reason)
                 return
             if np.array_equal(start.numbers, atoms.numbers):
                 atoms.constraints = start.constraints

@@ -10,7 +10,7 @@ from tripet.errors import InputError
 from tripet.files.reading.elements import set_symbols
 from tripet.files.reading.formats import Record
 from tripet.files.reading.formats.text import open_text, split_after
-from tripet.files.reading.needs import Need, defer_error
+from tripet.files.reading.requirements import Requirement, defer_error
 
 
 def read_molecules(name: str) -> Iterator[Record]:
@@ -50,5 +50,5 @@ def _molecule(text: str) -> Atoms:
         atoms.info["unpaired_electrons"] = 1
     elif radicals and "spin_multiplicity" not in atoms.info:
         reason = "its radicals could couple in several ways; add a field spin_multiplicity"
-        defer_error(atoms, Need.CHARGE_AND_SPIN, reason)
+        defer_error(atoms, Requirement.CHARGE_AND_SPIN, reason)
     return atoms

@@ -18,7 +18,7 @@ from tripet.files.reading.formats import Record
 from tripet.files.reading.formats.poscar import read_species
 from tripet.files.reading.formats.text import extract, fixed_point_numbers, read_text
 from tripet.files.reading.momenta import set_masses
-from tripet.files.reading.needs import Need, defer_error
+from tripet.files.reading.requirements import Requirement, defer_error
 
 _ROW = re.compile(r"\s*[-+]?\.?\d")
 
@@ -66,7 +66,7 @@ def apply_settings(
     if len(masses) == len(counts):
         set_masses(atoms, np.repeat(np.array(masses, dtype=float), counts))
     if electrons >= 0 and len(valences) != len(counts):
-        defer_error(atoms, Need.CHARGE_AND_SPIN, "it does not give each type's valence, ZVAL; pass vasprun.xml")
+        defer_error(atoms, Requirement.CHARGE_AND_SPIN, "it does not give each type's valence, ZVAL; pass vasprun.xml")
     elif electrons >= 0 and (charge := round(counts @ np.array(valences, dtype=float) - electrons, 3)):
         atoms.info["charge"] = charge
     if unpaired >= 0:

@@ -11,7 +11,7 @@ from ase.io.extxyz import key_val_str_to_dict, per_config_properties
 from tripet.errors import InputError
 from tripet.files.labels.names import PREFIX
 from tripet.files.reading.charge import is_charge_or_spin, stated_in_text
-from tripet.files.reading.needs import Need, defer_error
+from tripet.files.reading.requirements import Requirement, defer_error
 
 _SPELLINGS = {key.lower(): key for key in ("Lattice", "Properties", "pbc")}
 _CELL_NAMES = {"cell", "box", "unitcell", "unit_cell", "cellpar", "abc", "lattice_vectors", "cell_vectors", "box_size"}
@@ -93,7 +93,7 @@ def apply_title(atoms: Atoms, title: str) -> None:
         atoms.pbc = _periodic_axes(flags)
     for key, value in [*info.items()]:
         if key.lower() in _UNIT_NAMES and re.match(r"(?i)bohr|a\.?u\b|atomic|nm|nanom|frac|crystal", str(value)):
-            defer_error(atoms, Need.GEOMETRY, f"it states {key}={value}; give lengths in Å")
+            defer_error(atoms, Requirement.GEOMETRY, f"it states {key}={value}; give lengths in Å")
     if info.get("comment") == title:
         _check_free_text(atoms, title)
 
@@ -117,21 +117,23 @@ def _find_cell(atoms: Atoms, title: str) -> None:
             del atoms.info[key]
             return
     if _CELL_IN_TEXT.search(title) or re.search(r"(?i)(?<![a-z])(?:lattice|cell|box|a)\s*[=:]\s*\W?\d+\.\d", title):
-        defer_error(atoms, Need.GEOMETRY, f"its title seems to state a cell; {_AS_LATTICE}")
+        defer_error(atoms, Requirement.GEOMETRY, f"its title seems to state a cell; {_AS_LATTICE}")
 
 
 def _check_free_text(atoms: Atoms, title: str) -> None:
     if re.search(r"(?i)(?<![/\w])bohrs?\b", title) and not re.search("(?i)ang|å", title):
-        defer_error(atoms, Need.GEOMETRY, "its title says that it is in bohr; give lengths in Å, and remove that word")
+        defer_error(
+            atoms, Requirement.GEOMETRY, "its title says that it is in bohr; give lengths in Å, and remove that word"
+        )
     if not all(re.fullmatch(_NUMBER, word) for word in title.split()):
         return
     numbers = np.array(title.split(), dtype=float)
     # PLUMED and many scripts write only the box's numbers as the title, without a unit.
     if not atoms.pbc.any() and (len(numbers) == 9 or (len(numbers) in (3, 6) and (numbers > 0).all())):
-        defer_error(atoms, Need.GEOMETRY, f"the numbers in its title could be a cell; {_AS_LATTICE}")
+        defer_error(atoms, Requirement.GEOMETRY, f"the numbers in its title could be a cell; {_AS_LATTICE}")
     if re.fullmatch(r"[-+]?\d\s+[1-9]", title) and numbers.tolist() != [0, 1]:
         remedy = f"if so, write charge={numbers[0]:g} spin_multiplicity={numbers[1]:g}"
-        defer_error(atoms, Need.CHARGE_AND_SPIN, f"its title could be a charge and a multiplicity; {remedy}")
+        defer_error(atoms, Requirement.CHARGE_AND_SPIN, f"its title could be a charge and a multiplicity; {remedy}")
 
 
 def apply_ipi_title(atoms: Atoms, title: str, default_unit: str = "") -> bool:
@@ -147,12 +149,12 @@ def apply_ipi_title(atoms: Atoms, title: str, default_unit: str = "") -> bool:
     cell_unit = stated.pop("cell", default_unit if cell else "angstrom")
     quantity, unit = next(iter(stated.items()), ("positions", default_unit))
     if quantity not in ("positions", "x_centroid"):
-        defer_error(atoms, Need.GEOMETRY, f"it holds i-PI's {quantity}, not positions")
+        defer_error(atoms, Requirement.GEOMETRY, f"it holds i-PI's {quantity}, not positions")
     elif unit in _LENGTHS and cell_unit in _LENGTHS:
         atoms.positions *= _LENGTHS[unit]
         atoms.cell.array *= _LENGTHS[cell_unit]
         atoms.info.pop("comment", None)
     else:
         remedy = "add positions{angstrom} cell{angstrom} to the title, or the same with atomic_unit"
-        defer_error(atoms, Need.GEOMETRY, f"i-PI's title does not give its units of length; {remedy}")
+        defer_error(atoms, Requirement.GEOMETRY, f"i-PI's title does not give its units of length; {remedy}")
     return True

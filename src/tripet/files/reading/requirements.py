@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 _DEFERRED_ERRORS = "_tripet_deferred_errors"
 
 
-class Need(Flag):
+class Requirement(Flag):
     """What a job requires of a structure, besides its elements."""
 
     NOTHING = 0
@@ -27,32 +27,34 @@ class Need(Flag):
     """Not met if the file constrains the cell."""
 
 
-def needs_of(potential: "Potential") -> Need:
+def required_by_model(potential: "Potential") -> Requirement:
     """What the model requires beyond the geometry."""
-    return Need.CHARGE_AND_SPIN if potential.checkpoint.hypers.system_conditioning else Need.NOTHING
+    return Requirement.CHARGE_AND_SPIN if potential.checkpoint.hypers.system_conditioning else Requirement.NOTHING
 
 
-def needs_of_motion(changes_cell: bool) -> Need:
+def required_by_motion(changes_cell: bool) -> Requirement:
     """What a relaxation or dynamics requires."""
-    return Need.MOVING_ATOMS | (Need.CHANGING_CELL if changes_cell else Need.NOTHING)
+    return Requirement.MOVING_ATOMS | (Requirement.CHANGING_CELL if changes_cell else Requirement.NOTHING)
 
 
 def defer_cell_error(atoms: Atoms, keyword: str) -> None:
     cause = f"its {keyword} constrains the cell, which this run would not obey"
-    defer_error(atoms, Need.CHANGING_CELL, f"{cause}; remove it, or keep the whole cell fixed (no --cell, no npt)")
+    defer_error(
+        atoms, Requirement.CHANGING_CELL, f"{cause}; remove it, or keep the whole cell fixed (no --cell, no npt)"
+    )
 
 
 def defer_constraint_error(atoms: Atoms, constraints: str) -> None:
     reason = f"its {constraints} would be lost, and the atoms would move freely; remove them"
-    defer_error(atoms, Need.MOVING_ATOMS, reason)
+    defer_error(atoms, Requirement.MOVING_ATOMS, reason)
 
 
-def defer_error(atoms: Atoms, requirement: Need, reason: str) -> None:
+def defer_error(atoms: Atoms, requirement: Requirement, reason: str) -> None:
     """Record an error that only a job with this requirement raises. `reason` names the cause and the remedy."""
     atoms.info.setdefault(_DEFERRED_ERRORS, []).append((requirement, reason))
 
 
-def raise_deferred_errors(atoms: Atoms, required: Need) -> None:
+def raise_deferred_errors(atoms: Atoms, required: Requirement) -> None:
     """Raise the first deferred error that concerns the job. If there is none, forget the others."""
     for requirement, reason in atoms.info.get(_DEFERRED_ERRORS, ()):
         if requirement & required:
