@@ -1,6 +1,7 @@
 """Potentials with known answers, which take microseconds."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 
@@ -14,6 +15,7 @@ class Toy(Potential):
     """Each atom has the energy `field(positions)`, or none. Where that is NaN, its structure is flagged."""
 
     batch_atoms = 200
+    untuned = SimpleNamespace(warn_once=lambda numbers: None)
 
     def __init__(self, field=None):
         self.device, self.options, self._field = torch.device("cpu"), Options(), field

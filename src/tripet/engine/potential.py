@@ -28,6 +28,7 @@ from tripet.engine.ranks import join_ranks
 from tripet.engine.results import Result, collect
 from tripet.engine.rotations import RotationalAverage
 from tripet.engine.tensors import TensorResults, as_system, structures_of
+from tripet.engine.untuned import UntunedElements
 from tripet.errors import InputError
 from tripet.model.folding import Folding
 from tripet.model.network import BACKBONE
@@ -69,7 +70,7 @@ class Potential:
 
     def __init__(self, checkpoint: Checkpoint, options: Options, folding: Folding | None = None) -> None:
         ranks = join_ranks(options.device) if options.distributed else None
-        self.checkpoint, self.options = checkpoint, options
+        self.checkpoint, self.options, self.untuned = checkpoint, options, UntunedElements(checkpoint)
         self.device = ranks.device if ranks else select_device(options.device)
         self.variant = checkpoint.energy_variant(options.variants or {})
         arithmetic = select_arithmetic(options.precision, options.strategy, self.device)
@@ -122,7 +123,9 @@ class Potential:
 
     @cached_property
     def ensembles(self) -> Ensembles:
-        return Ensembles(self.checkpoint, self._targets, self._engine.core, partial(_single_result, self._engine))
+        return Ensembles(
+            self.checkpoint, self._targets, self._engine.core, partial(_single_result, self._engine, self.untuned)
+        )
 
     def free_memory(self) -> None:
         """Give a GPU back what is kept there between calls, other than the weights. Later calls capture anew."""
@@ -166,6 +169,7 @@ class Potential:
         """
         sizes = tuple(map(int, counts.tolist()))
         whole = as_system(positions, numbers, cells, pbc, sizes, charges, spins, self.device)
+        self.untuned.warn_once([numbers])
         pieces, first, first_atom = [], 0, 0
         for group in self._groups(sizes, int):
             system = structures_of(whole, slice(first, first + len(group)), slice(first_atom, first_atom + sum(group)))
@@ -231,6 +235,7 @@ class Potential:
     def _results(
         self, group: list[Structure], first: int | None, meanwhile: Callable[[], object] | None = None
     ) -> list[Result]:
+        self.untuned.warn_once(structure.numbers for structure in group)
         if not self._average:
             return self._engine.results(group, self._request, first, meanwhile)
         batch = Batch.of(group)
@@ -273,7 +278,8 @@ def _structure_in(system: System, index: int) -> Structure:
     return Batch.read(converted(system, torch.device("cpu"))).structure(index)
 
 
-def _single_result(engine: Engine, atoms: Atoms, request: Request) -> Result:
+def _single_result(engine: Engine, untuned: UntunedElements, atoms: Atoms, request: Request) -> Result:
+    untuned.warn_once([atoms.numbers])
     return engine.results([Structure.of(atoms)], request)[0]
 
 

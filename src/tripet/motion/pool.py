@@ -67,6 +67,7 @@ class Pool:
         """`structures` may be empty, if no constraint needs the host and the model takes no charge or spin."""
         unused = Columns({}, dict.fromkeys(("charges", "spins"), np.zeros(len(starts))))
         self._waiting.append((columns_of(structures) if structures else unused).updated(starts))
+        self._potential.untuned.warn_once([self._waiting[-1]["numbers"]])
         for place in np.flatnonzero(starts.per_structure.get("needs_host", ())).tolist():
             self._constrained[starts["index"][place]] = structures[place]
 

@@ -84,6 +84,7 @@ class Simulation:
         self.starts = [starts[index // settings.replicas] for index in range(settings.replica_count(len(starts)))]
         self.step = saved["step"] if saved else 0
         self.failures = {index: Failure(*failure) for index, *failure in saved["failures"]} if saved else {}
+        potential.untuned.warn_once(start.numbers for start in starts if isinstance(start, Atoms))
         parts = []
         for index, start in enumerate(self.starts):
             try:
