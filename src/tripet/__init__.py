@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from tripet.properties.hessian import hessian
     from tripet.properties.images import batch_images
     from tripet.runs.api import md, relax
+    from tripet.training.api import finetune
 
 __version__ = "0.2.0"
-__all__ = ["Potential", "Result", "batch_images", "hessian", "load", "matmul", "md", "relax"]
+__all__ = ["Potential", "Result", "batch_images", "finetune", "hessian", "load", "matmul", "md", "relax"]
 
 # Imported on first use, so that `tripet --help` does not wait for torch.
 _HOMES = {
@@ -24,6 +25,7 @@ _HOMES = {
     "batch_images": "properties.images",
     "md": "runs.api",
     "relax": "runs.api",
+    "finetune": "training.api",
 }
 
 

@@ -15,6 +15,7 @@ _COMMANDS = {
     "eval": "compute energy, forces and stress for every structure in some files",
     "relax": "minimise the energy of every structure in some files",
     "md": "run molecular dynamics",
+    "finetune": "train a model further on structures with your own energies, forces and stress",
     "lammps": "print the lines that give a LAMMPS input script a model's forces",
     "validate": "show whether a faster arithmetic or calculator keeps the physics",
     "bench": "time force calls, whole jobs or matrix products, beside upet if it is installed",
