@@ -163,7 +163,7 @@ class _Queue:
                 )
                 parts = Columns.join_alike(resumed)
             # Unpickling takes time, so the pool gets whole structures only for their charges or their constraints.
-            are_needed = needs != Requirement.GEOMETRY or np.any(chunk.starts.per_structure.get("needs_host"))
+            are_needed = required != Requirement.GEOMETRY or np.any(chunk.starts.per_structure.get("needs_host"))
             yield from (Newcomers(starts, chunk.structures if are_needed else {}) for starts in parts)
 
     def _take(self, reports: list[Report]) -> None:
