@@ -21,10 +21,10 @@ class _UncheckedPotential(_FusedPotential):
         return None
 
 
-def load_fused(model, precision="fp16x3", checked=DEVICE.type == "cuda", **options):
+def load_fused(model, precision="fp16x3", checked=DEVICE.type == "cuda", folding=None, **options):
     """In the interpreter, the check on first use would take longer than the tests themselves."""
     kind = _FusedPotential if checked else _UncheckedPotential
-    return kind(open_checkpoint(model), Options(precision=precision, **options))
+    return kind(open_checkpoint(model), Options(precision=precision, **options), folding)
 
 
 def patch_once_per_launch():

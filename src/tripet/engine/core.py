@@ -3,7 +3,7 @@
 Nothing here reads the device, so with the fused backend all of it can be captured as a CUDA graph.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -82,8 +82,8 @@ class Core:
         features = self.hypers.readouts * (self._pooled_width(request.features) - 2) if request.features else 0
         return Readings.empty(len(system.cells), len(system.positions), features, self.device)
 
-    def new_pooled(self, atoms: int, request: Request) -> dict[str, Tensor]:
-        shapes = {name: (atoms, self.hypers.readouts, self._pooled_width(name)) for name in request.pooled}
+    def new_pooled(self, atoms: int, heads: Iterable[str]) -> dict[str, Tensor]:
+        shapes = {name: (atoms, self.hypers.readouts, self._pooled_width(name)) for name in heads}
         return {
             name: torch.zeros(shape, dtype=self.backend.dtype, device=self.device) for name, shape in shapes.items()
         }
@@ -124,7 +124,7 @@ class Core:
                     term.add_to(table, pairs)
             if self._dispersion and atoms:
                 self._dispersion.add_to(table if beside_heads is None else beside_heads, pairs, share)
-        pooled = self.new_pooled(atoms, request)
+        pooled = self.new_pooled(atoms, request.pooled)
         if atoms:
             network, edges = self.seeded(request.seeds), pairs.edges(edge_capacity)
             run(network, edges, pooled, request.gradients)

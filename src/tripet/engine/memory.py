@@ -45,7 +45,7 @@ class Footprint:
         self._core, self._request = core, request
         hypers, value_bytes = core.hypers, core.backend.dtype.itemsize
         layers, token = hypers.num_gnn_layers, core.backend.store(torch.zeros(hypers.d_pet)).nbytes
-        pooled = sum(features.nbytes for features in core.new_pooled(1, request).values())
+        pooled = sum(features.nbytes for features in core.new_pooled(1, request.pooled).values())
         # The heads work on float64 copies of the pooled features.
         self.beside_network = Cost(5 * pooled + core.dispersion_bytes, 64 + 4 * hypers.num_heads)
         """The pooled features, dispersion's arrays, and each edge's geometry and its gradient."""
@@ -67,7 +67,7 @@ class Footprint:
 
         def peak(atoms: int, edges: int) -> int:
             with core.backend.running(), core.backend.sample(atoms, edges) as edge_set:
-                network, pooled = core.seeded(request.seeds), core.new_pooled(atoms, request)
+                network, pooled = core.seeded(request.seeds), core.new_pooled(atoms, request.pooled)
                 with _Meter() as meter, torch.autograd.graph.saved_tensors_hooks(meter.note_saved, lambda saved: saved):
                     run(network, edge_set, pooled, request.gradients)
             return int(meter.peak * (_AUTOGRAD_MARGIN if meter.met_autograd else 1))

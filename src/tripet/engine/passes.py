@@ -15,12 +15,16 @@ _Recording = tuple[Ops[Any, Any], Tokens[Any], Tokens[Any]]
 """One stage of one part, ready to be differentiated: its ops, inputs and outputs."""
 
 
+def run_forward(network: Network[Any], ops: Ops[Any, Any], pooled: Mapping[str, Tensor]) -> None:
+    tokens: list[Tokens[Any]] = [Tokens()]  # A stage is left the only reference, so that it can free them.
+    for stage in range(stage_count(network)):
+        tokens.append(run_stage(network, stage, ops, tokens.pop(), pooled))
+
+
 def run_whole(network: Network[Any], edge_set: EdgeSet, pooled: Mapping[str, Tensor], gradients: bool) -> None:
     with torch.set_grad_enabled(gradients):
         ops = edge_set.ops()
-        tokens: list[Tokens[Any]] = [Tokens()]  # A stage is left the only reference, so that it can free them.
-        for stage in range(stage_count(network)):
-            tokens.append(run_stage(network, stage, ops, tokens.pop(), pooled))
+        run_forward(network, ops, pooled)
     if gradients:
         ops.backward([], [])
 

@@ -35,6 +35,9 @@ class LayerwiseOps(ABC, Generic[Rows, Prepared]):
     def _detached(self, rows: Rows) -> Rows:
         """The same rows, for a use that takes no part in the gradient."""
 
+    def backward_by_weights(self) -> list[tuple[Tensor, Tensor]]:
+        raise NotImplementedError("this backend is for inference only")
+
     def mlp(self, x: Rows | None, weights: Mlp[Prepared], add: Sequence[Rows] = ()) -> Rows:
         return self.linear(self.linear(x, weights.hidden), weights.output, add)
 

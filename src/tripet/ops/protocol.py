@@ -114,6 +114,9 @@ class Ops(Protocol[Rows, Prepared]):
     def backward(self, seeds: Sequence[tuple[Rows, Tensor]], inputs: Sequence[Rows]) -> list[Tensor | None]:
         """Differentiate the energy, and `seeds` (outputs with their gradients), by the geometry and by `inputs`."""
 
+    def backward_by_weights(self) -> list[tuple[Tensor, Tensor]]:
+        """Tensors with the energy's gradient by each, from which autograd can go on to the weights that need one."""
+
 
 class EdgeSet(Protocol):
     """One step's edges. Its ops add energies and geometry gradients to it."""
@@ -125,8 +128,8 @@ class EdgeSet(Protocol):
     @property
     def reverse(self) -> Tensor: ...
 
-    def ops(self, part: Part | None = None) -> Ops[Any, Any]:
-        """They save what a gradient needs only if torch's grad mode is on."""
+    def ops(self, part: Part | None = None, by_weights: bool = False) -> Ops[Any, Any]:
+        """If torch's grad mode is on, they save what the gradient by the geometry, or by the weights, needs."""
 
     def new_edge_rows(self, count: int) -> Tensor:
         """Zeros, shaped like the `output` of `count` edge tokens."""

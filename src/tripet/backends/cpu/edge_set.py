@@ -42,7 +42,7 @@ class TapedEdgeSet:
     def starts(self) -> Tensor:
         return torch.from_numpy(self._edges.centres.searchsorted(np.arange(len(self._elements) + 1)))
 
-    def ops(self, part: Part | None = None) -> TapedOps:
+    def ops(self, part: Part | None = None, by_weights: bool = False) -> TapedOps:
         reverse = self._edges.reverse
         if part:
             atoms, rows = part.atoms, np.arange(part.edges.start, part.edges.stop)

@@ -27,11 +27,11 @@ class PlainEdgeSet:
         self.starts = torch.searchsorted(edges.centres, torch.arange(len(self._elements) + 1).to(edges.centres))
         self.reverse = edges.reverse
 
-    def ops(self, part: Part | None = None) -> PlainOps:
+    def ops(self, part: Part | None = None, by_weights: bool = False) -> PlainOps:
         atoms, rows = (part.atoms, part.edges) if part else (slice(0, None), slice(0, None))
         own = Edges(*(values.detach() for values in vars(self._edges.of(atoms, rows)).values()))
         for values, gradient in zip((own.geometry, own.log_weights), self._gradients, strict=True):
-            values.requires_grad_().grad = gradient[rows]
+            values.requires_grad_(not by_weights).grad = gradient[rows]
         keys = keys_of(atoms, own, self._elements, self._conditions)
         return PlainOps(own, keys, self._energies[atoms], self._precision)
 

@@ -133,11 +133,13 @@ class PlainOps(LayerwiseOps[Tensor, PlainLinear]):
         return rows.detach()
 
     def backward(self, seeds: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor]) -> list[Tensor | None]:
-        roots = [*seeds, *((total, torch.ones_like(total)) for total in self._totals)]
-        roots = [(rows, gradient) for rows, gradient in roots if rows.requires_grad]
+        roots = [(rows, gradient) for rows, gradient in (*seeds, *self.backward_by_weights()) if rows.requires_grad]
         leaves = [self._edges.geometry, self._edges.log_weights, *inputs]
         torch.autograd.backward([rows for rows, _ in roots], [gradient for _, gradient in roots], inputs=leaves)
         return [rows.grad for rows in inputs]
+
+    def backward_by_weights(self) -> list[tuple[Tensor, Tensor]]:
+        return [(total, torch.ones_like(total)) for total in self._totals]
 
 
 def _affine(columns: Tensor, bias: Tensor | None, precision: Precision, x: Tensor) -> Tensor:

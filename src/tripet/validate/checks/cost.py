@@ -96,7 +96,7 @@ def _whole_step_gain(evidence: Evidence) -> Finding:
     else:
         status = Status.SLOWER if most < 1 / _NO_CLEAR_GAIN else Status.INCONCLUSIVE
     gain, note = theirs["step_seconds"] / ours["step_seconds"], f"between {least:.2f} and {most:.2f}"
-    remedy = {}
+    remedy: dict[str, int] = {}
     if status == Status.INCONCLUSIVE and most >= max(required, _NO_CLEAR_GAIN):
         remedy = {}
     if status == Status.INCONCLUSIVE and most >= max(required, _NO_CLEAR_GAIN):

@@ -91,6 +91,11 @@ class FusedNeighborList:
             self._make_room(max(int(1.1 * candidates), tripled))
         return bool(candidates or edges)
 
+    def match(self, other: "FusedNeighborList") -> None:
+        """Give each atom at least the room that it has in another list."""
+        if other._listed.room > self._listed.room:
+            self._make_room(other._listed.room)
+
     def _keep_to(self, share: Share) -> None:
         if share.atoms != self._own:
             self._centres, self._own, counts = share.most_atoms, share.atoms, self._listed.counts.zero_()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tripet.backends.kernels.geometry.arrays import EdgeArrays, RowOrder, Totals
 from tripet.backends.kernels.launch import Card, ceil_div
+from tripet.backends.kernels.network.layer import Step
 from tripet.backends.kernels.network.ops import FusedOps
 from tripet.backends.kernels.network.rows import RowSet
 from tripet.backends.kernels.products.matrix import padded
@@ -39,7 +40,7 @@ class FusedEdgeSet:
         self._totals = _zero_totals(nodes.capacity, edges.capacity, hypers.num_heads, arrays.starts.device)
         self.starts, self.reverse = arrays.starts, arrays.reverse[: edges.count]
 
-    def ops(self, part: Part | None = None) -> FusedOps:
+    def ops(self, part: Part | None = None, by_weights: bool = False) -> FusedOps:
         nodes, edges, arrays, totals = self._nodes, self._edges, self._arrays, self._totals
         elements, conditions = self._checked.element_rows, self._checked.condition_rows
         if part:
@@ -70,7 +71,8 @@ class FusedEdgeSet:
         # The nodes' stream has priority, so its kernels, started early, would sit where the edges' could be working.
         has_room = leaves_card_idle(edges.expected_rows, self._hypers.d_pet, Card.of(arrays.starts.device))
         nodes = replace(nodes, expected_rows=expected, starts_early=has_room or not nodes.stream)
-        return FusedOps(nodes, edges, arrays, order, keys, totals, self._hypers, self._precision)
+        step = Step(order, totals, torch.is_grad_enabled() and not by_weights, [] if by_weights else None)
+        return FusedOps(nodes, edges, arrays, keys, step, self._hypers, self._precision)
 
     def new_edge_rows(self, count: int) -> Tensor:
         return self._arrays.geometry.new_zeros(count, padded(self._hypers.d_pet))

@@ -1,7 +1,7 @@
 """A `Linear` as one product with its norm, residuals and activation, and its gradient as one more."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -9,6 +9,7 @@ from tripet.backends.kernels.geometry.arrays import RowOrder, Totals
 from tripet.backends.kernels.network import rowwise
 from tripet.backends.kernels.network.launchers import by_row
 from tripet.backends.kernels.network.rows import FusedRows, RowSet, Terms
+from tripet.backends.kernels.network.weight_gradient import Inputs, weight_gradient
 from tripet.backends.kernels.network.weights import FusedLinear
 from tripet.backends.kernels.products.epilogue import Epilogue, Form
 from tripet.backends.kernels.products.matrix import Matrix, padded
@@ -20,8 +21,17 @@ class Step(NamedTuple):
 
     order: RowOrder
     totals: Totals
-    records: bool
-    """Whether a backward pass will follow."""
+    by_geometry: bool
+    """Whether a backward pass to the geometry will follow."""
+    weight_gradients: list[tuple[Tensor, Tensor]] | None
+    """If one to the weights will, it puts each weight here beside its gradient."""
+
+    def trains(self, *weights: Tensor | None) -> bool:
+        return self.weight_gradients is not None and any(x is not None and x.requires_grad for x in weights)
+
+    def add_gradient(self, weight: Any, gradient: Tensor) -> None:
+        if self.weight_gradients is not None and self.trains(weight):
+            self.weight_gradients.append((weight, gradient))
 
 
 @dataclass(frozen=True)
@@ -44,7 +54,9 @@ class LayerRecord:
         weights, row_set, source = self.weights, self.row_set, self.source
         for terms in self.residuals:
             terms.append(gradient)
-        if weights.geometry is not None:
+        if step.trains(*weights.tensors):
+            self._find_weight_gradients(step, gradient)
+        if weights.geometry is not None and step.by_geometry:
             inputs = gradient, weights.geometry, step.order.row_edges
             by_row(rowwise.geometry_backward, row_set, gradient, step.totals.geometry_gradients, *inputs)
         if source is None:
@@ -59,6 +71,19 @@ class LayerRecord:
             epilogue = epilogue._replace(overlaps=overlaps, norm_input=self.x, norm_statistics=self.norm_statistics)
         _multiply(row_set, gradient, matrix, epilogue, form, norm)
         source.append(epilogue.out)
+
+    def _find_weight_gradients(self, step: Step, gradient: Tensor) -> None:
+        weights, (matrix, _, weight) = self.weights, self.weights.matrices[self.form.paired]
+        if self.x is not None:
+            inputs, width = Inputs(self.x, self.norm_statistics), matrix.parts.shape[2]
+            of_weight, of_bias = weight_gradient(self.row_set, gradient, inputs, width, self.form, matrix.precision)
+            step.add_gradient(weight, of_weight)
+        if weights.geometry is not None:
+            inputs, width = Inputs(keys=step.order.neighbor_elements, geometry=step.order.geometry), len(weights.bias)
+            found, _ = weight_gradient(self.row_set, gradient, inputs, width + 4, Form(), matrix.precision)
+            of_bias, of_geometry = found.T.split([width, 4])
+            step.add_gradient(weights.geometry, of_geometry)
+        step.add_gradient(weights.bias, of_bias)
 
     def _back_through_activation(self, later: Tensor, matrix: Matrix) -> tuple[Tensor, Tensor | None]:
         """The next layer's backward product, whose epilogue differentiates this layer's activation."""
@@ -87,7 +112,8 @@ def run_layer(
     """A `paired` layer takes each edge beside its reverse, which is the row next to it."""
     row_set, form, matrix = x.row_set, replace(weights.form, paired=paired), weights.matrices[paired].forward
     source, residuals = x.source, [rows.source for rows in add if rows.source is not None]
-    records = source is not None or bool(residuals) or (step.records and weights.geometry is not None)
+    trains = step.trains(*weights.tensors)
+    records = source is not None or bool(residuals) or trains or (step.by_geometry and weights.geometry is not None)
     out = row_set.empty(padded(weights.outputs))
     saved = row_set.empty(out.shape[1]) if records and form.activation != "none" else None
     statistics = row_set.empty(2) if records and form.norm else None
@@ -97,7 +123,7 @@ def run_layer(
         elements, geometry, *_ = step.order
         epilogue = epilogue._replace(neighbor_elements=elements, geometry=geometry, geometry_weights=weights.geometry)
     _multiply(row_set, x.data, matrix, epilogue, form, weights.norm_size)
-    saves = x.data if form.norm else None, statistics, saved, out if form.activation == "gated" else None
+    saves = x.data if form.norm or trains else None, statistics, saved, out if form.activation == "gated" else None
     return LayerOutput(
         out, row_set, LayerRecord(weights, row_set, form, source, residuals, *saves) if records else None
     )

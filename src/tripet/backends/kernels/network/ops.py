@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from tripet.backends.kernels.geometry.arrays import EdgeArrays, RowOrder, Totals
+from tripet.backends.kernels.geometry.arrays import EdgeArrays
 from tripet.backends.kernels.launch import Card, launch
 from tripet.backends.kernels.network import attention, records, rowwise
 from tripet.backends.kernels.network.attention import TokenRows
@@ -21,28 +21,31 @@ from tripet.ops.weights import AffineNorm, Attention, Embedding, Head, Key, Mlp,
 
 
 class FusedOps:
-    """See `Ops` for what each method means. Energies and, after `backward`, gradients add up in `totals`."""
+    """See `Ops` for what each method means. Energies and, after `backward`, gradients add up in the totals."""
 
     def __init__(
         self,
         nodes: RowSet,
         edges: RowSet,
         arrays: EdgeArrays,
-        order: RowOrder,
         keys: Mapping[Key, Tensor],
-        totals: Totals,
+        step: Step,
         hypers: Hypers,
         attention_precision: Precision,
     ) -> None:
         self._nodes, self._edges, self._arrays, self._keys = nodes, edges, arrays, keys
-        self._hypers, self._precision = hypers, attention_precision
-        self._step = Step(order, totals, torch.is_grad_enabled())
+        self._step, self._hypers, self._precision = step, hypers, attention_precision
         self._tape: list[records.Record] = []
 
     def look_up(self, embedding: Embedding, add: FusedRows | None = None) -> FusedRows:
         row_set = self._edges if embedding.key == "neighbor_element" else self._nodes
         data = gather_and_add(row_set, embedding.rows, self._keys[embedding.key], add.data if add else None)
-        return FusedRows(data, row_set, add.source if add else None, embedding.width)
+        source = add.source if add else None
+        if self._step.trains(embedding.rows):
+            record = records.EmbeddingRecord(embedding, row_set, self._keys[embedding.key], self._precision, source, [])
+            self._tape.append(record)
+            source = record.terms
+        return FusedRows(data, row_set, source, embedding.width)
 
     def linear(self, x: FusedRows, weights: FusedLinear, add: Sequence[FusedRows] = ()) -> FusedRows:
         return self._rows(run_layer(self._step, x, weights, [*add]), weights.outputs)
@@ -75,7 +78,7 @@ class FusedOps:
         inputs = x.data, weights.gain, weights.bias, norm.epsilon, norm.centred, x.width
         by_row(rowwise.norm_forward, x.row_set, out.data, out.data, *inputs)
         if out.source is not None:
-            self._tape.append(records.NormRecord(x, weights, out.source))
+            self._tape.append(records.NormRecord(x, weights, self._precision, out.source))
         return out
 
     def average_with_reverse(self, messages: FusedRows, edges: FusedRows, reverse: FusedRows | None) -> FusedRows:
@@ -114,7 +117,7 @@ class FusedOps:
 
     def input(self, values: Tensor, of_edges: bool) -> FusedRows:
         row_set, width = (self._edges, self._hypers.d_pet) if of_edges else (self._nodes, self._hypers.d_node)
-        return FusedRows(row_set.holding(values), row_set, [] if self._step.records else None, width)
+        return FusedRows(row_set.holding(values), row_set, [] if self._step.by_geometry else None, width)
 
     def output(self, rows: FusedRows) -> Tensor:
         return rows.data[: rows.row_set.count]
@@ -126,6 +129,11 @@ class FusedOps:
         while self._tape:
             self._tape.pop().backward(self._step)
         return [total_of(x.row_set, x.source)[: x.row_set.count] if x.source else None for x in inputs]
+
+    def backward_by_weights(self) -> list[tuple[Tensor, Tensor]]:
+        self.backward([], [])
+        with joined(self._nodes):
+            return self._step.weight_gradients or []
 
     def _attend(self, nodes: FusedRows, edges: FusedRows, weights: Attention[FusedLinear]) -> list[FusedRows]:
         row_sets, heads, width = (self._nodes, self._edges), weights.heads, weights.qkv.outputs // 3
@@ -148,7 +156,7 @@ class FusedOps:
 
     def _project(self, features: FusedRows | LayerOutput, weights: Projection) -> None:
         """The kernel also starts the backward pass, through the SiLU that gave the features."""
-        row_set, layer, (order, totals, _) = features.row_set, features.source, self._step
+        row_set, layer, (order, totals, *_) = features.row_set, features.source, self._step
         assert features.data is not None
         given, gradient = features.data, None
         if isinstance(layer, LayerRecord):

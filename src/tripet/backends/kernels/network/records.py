@@ -5,14 +5,19 @@ Records do not refer to the ops, so activations are freed as soon as the ops are
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tripet.backends.kernels.network import attention, rowwise
 from tripet.backends.kernels.network.attention import TokenRows
 from tripet.backends.kernels.network.launchers import blank_tokens, by_row, gather_and_add, total_of
 from tripet.backends.kernels.network.layer import LayerRecord, Step
 from tripet.backends.kernels.network.rows import FusedRows, RowSet, Terms, joined
-from tripet.ops.weights import AffineNorm
+from tripet.backends.kernels.network.weight_gradient import Inputs, weight_gradient
+from tripet.backends.kernels.products.epilogue import Form
+from tripet.numerics.precisions import Precision
+from tripet.ops.weights import AffineNorm, Embedding
 
 
 class LayersRecord(NamedTuple):
@@ -53,6 +58,7 @@ class AttentionRecord(NamedTuple):
 class NormRecord(NamedTuple):
     x: FusedRows
     weights: AffineNorm
+    precision: Precision
     terms: list[Tensor]
 
     def backward(self, step: Step) -> None:
@@ -62,6 +68,33 @@ class NormRecord(NamedTuple):
         inputs = data, gradient, source.pop() if source else None, self.weights.gain, norm.epsilon, norm.centred
         by_row(rowwise.norm_backward, row_set, out, out, *inputs, width)
         source.append(out)
+        if step.trains(self.weights.gain):
+            normalize = functional.layer_norm if norm.centred else functional.rms_norm
+            with row_set.active():
+                normalized = functional.pad(
+                    normalize(data[:, :width], [width], eps=norm.epsilon), (0, data.shape[1] - width)
+                )
+                terms = (self.weights.gain, gradient * normalized), (self.weights.bias, gradient)
+                # Only the column sums are wanted, and the kernel leaves out the spare rows, which may hold anything.
+                for weight, rows in terms:
+                    keys = Inputs(keys=rows.new_zeros(len(rows), dtype=torch.int32))
+                    step.add_gradient(weight, weight_gradient(row_set, rows, keys, 1, Form(), self.precision)[1])
+
+
+class EmbeddingRecord(NamedTuple):
+    embedding: Embedding
+    row_set: RowSet
+    keys: Tensor
+    precision: Precision
+    residual: Terms
+    terms: list[Tensor]
+
+    def backward(self, step: Step) -> None:
+        gradient, rows = total_of(self.row_set, self.terms), self.embedding.rows
+        found, _ = weight_gradient(self.row_set, gradient, Inputs(keys=self.keys), len(rows), Form(), self.precision)
+        step.add_gradient(rows, found.T)
+        if self.residual is not None:
+            self.residual.append(gradient)
 
 
 class AverageRecord(NamedTuple):
@@ -90,4 +123,4 @@ class SideBySideRecord(NamedTuple):
                 source.append(half.contiguous())
 
 
-Record = LayersRecord | AttentionRecord | NormRecord | AverageRecord | SideBySideRecord
+Record = LayersRecord | AttentionRecord | NormRecord | EmbeddingRecord | AverageRecord | SideBySideRecord

@@ -18,6 +18,8 @@ from tripet.ops.weights import LAYER_NORM_EPSILON, Buffers, Linear, Norm
 class Matrices(NamedTuple):
     forward: Matrix
     backward: Matrix
+    weight: Tensor | None
+    """What they were split from, if it needs a gradient."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,10 @@ class FusedLinear:
     norm_size: tuple[int, float]
     """The width and the epsilon of the form's norm."""
     outputs: int
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.matrices[False].weight, self.bias, self.geometry
 
 
 def prepare(linear: Linear, precision: Precision, card: Card, buffers: Buffers) -> FusedLinear:
@@ -44,14 +50,20 @@ def prepare(linear: Linear, precision: Precision, card: Card, buffers: Buffers) 
     def split(weight: Tensor, terms: int) -> Matrix:
         return split_matrix(weight, precision, card, terms, empty=buffers.empty)
 
+    def trained(weight: Tensor) -> Tensor | None:
+        return weight if weight.requires_grad else None
+
     weight = _padded(_padded(linear.weight, 0, halves), 1, sections)
     # The epilogue expects each run of a gated layer's values next to its gates.
-    interleaved = weight.unflatten(0, (halves, -1, HALF_RUN.value)).transpose(0, 1).flatten(0, 2) if inputs else weight
+    interleaved = (
+        weight.detach().unflatten(0, (halves, -1, HALF_RUN.value)).transpose(0, 1).flatten(0, 2) if inputs else weight
+    )
     forward = split(interleaved, inputs)
-    matrices = {False: Matrices(forward, split(weight.T, outputs) if inputs else forward)}
+    matrices = {False: Matrices(forward, split(weight.T, outputs) if inputs else forward, trained(weight))}
     if sections == 2:
         halved = [_padded(_padded(part, 0), 1) for part in linear.sections()]
-        matrices[True] = Matrices(split(torch.cat(halved, 1), section), split(torch.cat(halved).T, outputs))
+        both = torch.cat(halved, 1)
+        matrices[True] = Matrices(split(both, section), split(torch.cat(halved).T, outputs), trained(both))
     bias = buffers.hold(_padded(linear.bias, -1, halves).float())
     geometry = None if linear.geometry is None else buffers.hold(_padded(linear.geometry.T, -1).float())
     return FusedLinear(matrices, bias, geometry, form, (inputs, norm.epsilon) if norm else (0, 0.0), outputs // halves)
