@@ -18,8 +18,8 @@ from tripet.checkpoint.seeded import SHAPES
 from tripet.errors import StructureError
 from tripet.numerics.precisions import PRECISIONS
 from tripet.structures.checks import Checker
+from tripet.structures.output_buffer import FLAGS, OutputBuffer
 from tripet.structures.packing import Structure, pack
-from tripet.structures.readings import FLAGS, Readings
 from tripet.structures.search import find_candidates, refuse_coincident_atoms
 from tripet.structures.system import Flag
 
@@ -45,10 +45,10 @@ class OnHost:
         while self.neighbors.grow():
             pairs = self.neighbors.pairs(system)
         centres, neighbors, vectors = self.edges(pairs)
-        readings = Readings.empty(len(frames), len(system.positions), 0, self.device)
-        readings.rows.zero_()
-        pairs.finish(readings, pairs.checked.volumes)
-        flags = readings.by_structure[: len(frames), FLAGS].tolist()
+        buffer = OutputBuffer.empty(len(frames), len(system.positions), 0, self.device)
+        buffer.rows.zero_()
+        pairs.finish(buffer, pairs.checked.volumes)
+        flags = buffer.per_structure[: len(frames), FLAGS].tolist()
         return flags, torch.column_stack([centres, neighbors, vectors.double()]).numpy(force=True)
 
     def edges(self, pairs):

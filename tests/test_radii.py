@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from strategies import seeds
 
-from tripet.backends.cpu import edge_set as taped_edge_set
+from tripet.backends.cpu import edge_set as cpu_edge_set
 from tripet.checkpoint.seeded import SHAPES
 from tripet.ops import radii
-from tripet.ops.near import Near
+from tripet.ops.pair_list import PairList
 
 ATOMS = 5
 
@@ -40,7 +40,7 @@ def test_the_solver_gives_what_all_its_rounds_would_in_torch(seed, count, width)
 
     usual = solve()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(radii, "quickest", lambda values: values)
+        patch.setattr(radii, "numpy_on_cpu", lambda values: values)
         patch.setattr(radii, "_SETTLED_STEP", 0)
         torch.testing.assert_close(usual, solve(), rtol=0, atol=1e-10)
 
@@ -51,8 +51,8 @@ def test_the_solvers_hand_written_gradient_is_autograds(seed, count, width, want
     centres, distances = random_pairs(seed, count)
     hypers = replace(SHAPES["xs"], cutoff_width_adaptive=width, num_neighbors_adaptive=wanted)
     found = radii.atom_radii(centres, distances, ATOMS, hypers)
-    near = Near(centres.numpy(), None, None, distances.detach().numpy())
-    by_hand = [*map(torch.from_numpy, taped_edge_set._radii_and_pulls(near, ATOMS, hypers))]
+    near = PairList(centres.numpy(), None, None, distances.detach().numpy())
+    by_hand = [*map(torch.from_numpy, cpu_edge_set._radii_and_pulls(near, ATOMS, hypers))]
     torch.testing.assert_close(by_hand, [found, *torch.autograd.grad(found.sum(), distances)], rtol=1e-10, atol=1e-10)
 
 
@@ -60,5 +60,5 @@ def test_the_solvers_hand_written_gradient_is_autograds(seed, count, width, want
 def test_the_cutoffs_hand_written_gradient_is_autograds(function):
     depths = torch.tensor([1e-8, 1e-3, 0.1, 0.5, 0.9, 0.999, 1, 3], dtype=torch.float64, requires_grad=True)
     found = radii.log_cutoff_weight(depths, function)
-    by_hand = [*map(torch.from_numpy, taped_edge_set._log_weights_and_slopes(depths.detach().numpy(), function))]
+    by_hand = [*map(torch.from_numpy, cpu_edge_set._log_weights_and_slopes(depths.detach().numpy(), function))]
     torch.testing.assert_close(by_hand, [found, *torch.autograd.grad(found.sum(), depths)], rtol=1e-12, atol=1e-12)

@@ -140,8 +140,8 @@ def match_in_the_kernels():
     ):
         shared, alone = both("grid")
         assert_all_same(shared, alone, [wire], 1e-5)
-    ((_, site),) = shared._engine.replayer._classes.values()
-    assert site.neighbors._listed.room > 16 and len(site.neighbors._listed.neighbors) == 8 * site.neighbors._listed.room
+    ((_, slot),) = shared._engine.replayer._classes.values()
+    assert slot.neighbors._listed.room > 16 and len(slot.neighbors._listed.neighbors) == 8 * slot.neighbors._listed.room
     print("matched")
 
 

@@ -52,10 +52,10 @@ def whole_step(request, **changes):
         core.add_dispersion(Dispersion.of("pbe", DEFAULT_REACH, checkpoint.elements, CPU))
     system = pack([bulk("Cu").repeat(11)], CPU)
     with core.backend.running():
-        staging, readings = Staging(len(system.numbers), 1, CPU), core.new_readings(system, request)
+        staging, buffer = Staging(len(system.numbers), 1, CPU), core.new_readings(system, request)
         staging.gather()
-        core.compute(core.neighbor_list(system).pairs(system), 16, request, readings)
-        staging.publish(readings)
+        core.compute(core.neighbor_list(system).pairs(system), 16, request, buffer)
+        staging.publish(buffer)
 
 
 def attention_passes(head_width, precision, edges):

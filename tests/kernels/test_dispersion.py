@@ -10,8 +10,8 @@ from fused import DEVICE, load_fused
 from oracle import structure
 
 import tripet
+from tripet.structures.output_buffer import COLUMNS
 from tripet.structures.packing import pack
-from tripet.structures.readings import COLUMNS
 
 pytestmark = pytest.mark.kernels
 pytest.importorskip("tad_dftd3")
@@ -23,9 +23,9 @@ def rows_of_d3(potential, system):
     core = potential._engine.core
     with core.backend.running():
         pairs = potential._engine.planner.fitted_pairs(system, core.neighbor_list(system))
-        table = torch.zeros(len(system.positions), COLUMNS, dtype=torch.float64, device=DEVICE)
-        core._dispersion.add_to(table, pairs, None)
-    return table.numpy(force=True)
+        per_atom = torch.zeros(len(system.positions), COLUMNS, dtype=torch.float64, device=DEVICE)
+        core._dispersion.add_to(per_atom, pairs, None)
+    return per_atom.numpy(force=True)
 
 
 def test_a_structure_has_the_same_bits_alone_and_among_flagged_structures_and_spare_atoms():

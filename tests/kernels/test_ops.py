@@ -12,10 +12,10 @@ from oracle import structure
 from tripet.backends.plain.backend import PlainBackend
 from tripet.checkpoint.seeded import SHAPES
 from tripet.numerics.precisions import PRECISIONS
-from tripet.ops.weights import AffineNorm, Attention, Buffers, Embedding, Head, Linear, Mlp, Norm, Projection
+from tripet.ops.weights import AffineNorm, Attention, Embedding, Head, Linear, Mlp, Norm, Projection, WeightBuffers
 from tripet.structures.checks import Checker
+from tripet.structures.output_buffer import COLUMNS
 from tripet.structures.packing import pack
-from tripet.structures.readings import COLUMNS
 
 pytestmark = pytest.mark.kernels
 
@@ -72,7 +72,7 @@ class Bench:
         return Mlp(first, self.layer(hidden, outputs))
 
     def prepared(self, linear):
-        return self._backend.prepare(linear, self._precision, Buffers(DEVICE))
+        return self._backend.prepare(linear, self._precision, WeightBuffers(DEVICE))
 
     def run(self, operation):
         """What it gives, the gradients of its inputs, and what reaches the atoms' energies and forces."""
@@ -81,9 +81,9 @@ class Bench:
         seeds = [(rows, self.by_row(self.stored(*values.shape))) for rows, values in zip(outputs, tensors, strict=True)]
         seeds = [seed for seed in seeds if getattr(seed[0], "source", None) == [] or getattr(seed[0], "grad_fn", None)]
         tensors += self.ops.backward(seeds, self._inputs)
-        table = torch.zeros(self.atoms, COLUMNS, dtype=torch.float64, device=DEVICE)
-        self._edge_set.add_to(table)
-        return [self.by_edge(values).detach().double() for values in (*tensors, table) if values is not None]
+        per_atom = torch.zeros(self.atoms, COLUMNS, dtype=torch.float64, device=DEVICE)
+        self._edge_set.add_to(per_atom)
+        return [self.by_edge(values).detach().double() for values in (*tensors, per_atom) if values is not None]
 
 
 @pytest.fixture(autouse=True)

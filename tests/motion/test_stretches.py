@@ -23,10 +23,10 @@ class Shrinking:
             0,
         )
 
-    def new_site(self, _):
+    def new_slot(self, _):
         return self
 
-    def surviving(self, _atoms, _request, work):
+    def guarded(self, _atoms, _request, work):
         return work()
 
     def capture(self, *_):

@@ -13,15 +13,15 @@ from torch import Tensor
 from tripet.checkpoint.contents import Checkpoint
 from tripet.engine.heads import Request
 from tripet.engine.passes import run_whole
-from tripet.model.folding import Folder, Folding, projections_of
+from tripet.model.folding import Folding, WeightFolder, projections_of
 from tripet.model.network import BACKBONE, Network
 from tripet.numerics.strategy import Arithmetic
 from tripet.ops.composition import Composition
 from tripet.ops.dispersion import Dispersion
-from tripet.ops.protocol import Backend, EdgeSet, FarTerm, NeighborList, Pairs, Share, Term
-from tripet.ops.weights import Buffers, Linear
+from tripet.ops.protocol import Backend, Domain, EdgeSet, FarTerm, NeighborList, Pairs, Term
+from tripet.ops.weights import Linear, WeightBuffers
 from tripet.ops.zbl import zbl_table
-from tripet.structures.readings import Readings
+from tripet.structures.output_buffer import OutputBuffer
 from tripet.structures.system import System
 
 Pass = Callable[[Network[Any], EdgeSet, Mapping[str, Tensor], bool], None]
@@ -49,7 +49,7 @@ class Core:
         folding: Folding,
     ) -> None:
         self.hypers, self.backend, self.device, self._arithmetic = checkpoint.hypers, backend, device, arithmetic
-        self._checkpoint, self._targets, self._buffers = checkpoint, targets, Buffers(device)
+        self._checkpoint, self._targets, self._buffers = checkpoint, targets, WeightBuffers(device)
         self._folding = replace(folding, device=folding.device or device)
         with torch.no_grad():
             self.refresh(checkpoint.weights)
@@ -63,7 +63,7 @@ class Core:
         self.products = [Product("attention", width, width, self._arithmetic.for_attention(width).name)]
         self.weight_bytes = 0
         self._buffers.rewind()
-        folder = Folder(checkpoint, self._folding, self.backend, self._list_and_prepare, self._buffers)
+        folder = WeightFolder(checkpoint, self._folding, self.backend, self._list_and_prepare, self._buffers)
         self.network: Network[Any] = folder.network(self._targets)
 
     def add_dispersion(self, constants: Dispersion) -> None:
@@ -78,9 +78,9 @@ class Core:
     def neighbor_list(self, system: System) -> NeighborList:
         return self.backend.neighbor_list(self.reach, len(system.positions), len(system.cells))
 
-    def new_readings(self, system: System, request: Request) -> Readings:
+    def new_readings(self, system: System, request: Request) -> OutputBuffer:
         features = self.hypers.readouts * (self._pooled_width(request.features) - 2) if request.features else 0
-        return Readings.empty(len(system.cells), len(system.positions), features, self.device)
+        return OutputBuffer.empty(len(system.cells), len(system.positions), features, self.device)
 
     def new_pooled(self, atoms: int, heads: Iterable[str]) -> dict[str, Tensor]:
         shapes = {name: (atoms, self.hypers.readouts, self._pooled_width(name)) for name in heads}
@@ -108,34 +108,34 @@ class Core:
         pairs: Pairs,
         edge_capacity: int,
         request: Request,
-        readings: Readings,
+        buffer: OutputBuffer,
         run: Pass = run_whole,
-        share: Share | None = None,
+        domain: Domain | None = None,
     ) -> None:
-        """Fill `readings`. With a `share`, `pairs` and `run` cover this rank's atoms alone."""
+        """Fill `buffer`. With a `domain`, `pairs` and `run` cover this rank's atoms alone."""
         atoms = len(pairs.checked.structures)
-        table = readings.table[:atoms]
+        per_atom = buffer.per_atom[:atoms]
         # Direct heads replace the table's forces and virials. They have learnt ZBL's, but not those of dispersion.
-        beside_heads = torch.zeros_like(table) if self._dispersion and request.direct else None
+        beside_heads = torch.zeros_like(per_atom) if self._dispersion and request.direct else None
         with pairs.beside_network():
-            readings.rows.zero_()
+            buffer.rows.zero_()
             for term in self._terms:
-                if not share or share.leads or term.reach:
-                    term.add_to(table, pairs)
+                if not domain or domain.leads or term.reach:
+                    term.add_to(per_atom, pairs)
             if self._dispersion and atoms:
-                self._dispersion.add_to(table if beside_heads is None else beside_heads, pairs, share)
+                self._dispersion.add_to(per_atom if beside_heads is None else beside_heads, pairs, domain)
         pooled = self.new_pooled(atoms, request.pooled)
         if atoms:
             network, edges = self.seeded(request.seeds), pairs.edges(edge_capacity)
             run(network, edges, pooled, request.gradients)
-            edges.add_to(table)
-        additive = request.apply_heads(pairs, pooled, readings, self.network)
+            edges.add_to(per_atom)
+        additive = request.apply_heads(pairs, pooled, buffer, self.network)
         if beside_heads is not None:
-            request.add_to_heads(table, beside_heads, pairs)
-        for values in (table, *additive):
-            if share and values is not None:
-                share.add_up(values)
-        request.finish(pairs, additive, readings)
+            request.add_to_heads(per_atom, beside_heads, pairs)
+        for values in (per_atom, *additive):
+            if domain and values is not None:
+                domain.add_up(values)
+        request.finish(pairs, additive, buffer)
 
     def _pooled_width(self, name: str) -> int:
         return (self.hypers.backbone_width if name == BACKBONE else 2 * self.hypers.d_head) + 2

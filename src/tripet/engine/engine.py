@@ -21,8 +21,8 @@ from tripet.model.folding import Folding
 from tripet.numerics.strategy import Arithmetic
 from tripet.ops.protocol import Backend
 from tripet.structures.checks import Checker
+from tripet.structures.output_buffer import FLAGS, OutputBuffer, outputs_of
 from tripet.structures.packing import Batch, Structure
-from tripet.structures.readings import FLAGS, Readings, outputs_of
 from tripet.structures.system import Outputs, System, converted
 
 if TYPE_CHECKING:
@@ -72,23 +72,23 @@ class Engine:
     ) -> list[Result]:
         """`first` is where they begin in the caller's list. `meanwhile` is called once the step is under way."""
 
-        def take(readings: Readings) -> Readings:
+        def take(buffer: OutputBuffer) -> OutputBuffer:
             if meanwhile:
                 meanwhile()
-            return readings
+            return buffer
 
         batch = Batch.of(structures)
-        readings, rows = self._compute(batch, request, take)
-        features = None if readings.features is None else readings.features[: len(batch.positions)].numpy(force=True)
+        buffer, rows = self._compute(batch, request, take)
+        features = None if buffer.features is None else buffer.features[: len(batch.positions)].numpy(force=True)
         outputs = outputs_of(
-            rows[: len(structures)], rows[readings.structures :], features, request.whitening is not None
+            rows[: len(structures)], rows[buffer.structures :], features, request.whitening is not None
         )
         self.refuse_flagged(outputs.flags, structures.__getitem__, first)
         return collect(outputs, batch.starts)
 
     def on_device(self, system: System, request: Request, take: Callable[[Outputs], T]) -> tuple[T, np.ndarray]:
         """What `take` copies from the outputs while the step runs, and the flags on the host."""
-        taken, rows = self._compute(system, request, lambda readings: take(outputs_for(system, request, readings)))
+        taken, rows = self._compute(system, request, lambda buffer: take(outputs_for(system, request, buffer)))
         return taken, rows[: len(system.cells), FLAGS]
 
     def explain(self, structure: Structure, flags: int) -> str:
@@ -103,7 +103,7 @@ class Engine:
                 self.explain(structure(index), int(flags[index])), None if first is None else first + index
             )
 
-    def surviving(self, atoms: int, request: Request, work: Callable[[], T]) -> T:
+    def guarded(self, atoms: int, request: Request, work: Callable[[], T]) -> T:
         """Whatever `work` raises, the engine stays usable. A failure to allocate becomes an `OutOfMemoryError`."""
         try:
             return work()
@@ -117,21 +117,23 @@ class Engine:
         need = planner.footprint(request).between_stages.of(atoms, edges) + self.core.weight_bytes
         raise OutOfMemoryError(f"out of memory on {self.device}: {atoms:,} atoms need {need / GIB:.3g} GiB or more")
 
-    def _compute(self, source: Batch | System, request: Request, take: Callable[[Readings], T]) -> tuple[T, np.ndarray]:
+    def _compute(
+        self, source: Batch | System, request: Request, take: Callable[[OutputBuffer], T]
+    ) -> tuple[T, np.ndarray]:
         def work() -> tuple[T, np.ndarray]:
             if self.replayer:
                 return self.replayer.compute(source, request, take)
             with self.core.backend.running():
                 system = source.to(self.device) if isinstance(source, Batch) else converted(source, self.device)
-                readings = self.planner.compute(system, self._neighbors, request)
-            return take(readings), readings.rows.numpy(force=True)
+                buffer = self.planner.compute(system, self._neighbors, request)
+            return take(buffer), buffer.rows.numpy(force=True)
 
-        return self.surviving(source.positions.shape[0], request, work)
+        return self.guarded(source.positions.shape[0], request, work)
 
 
-def outputs_for(system: System, request: Request, readings: Readings) -> Outputs:
+def outputs_for(system: System, request: Request, buffer: OutputBuffer) -> Outputs:
     """Views, without the room that the readings have to spare."""
-    atoms, first = len(system.positions), readings.structures
-    features = None if readings.features is None else readings.features[:atoms]
-    rows = readings.rows[: len(system.cells)], readings.rows[first : first + atoms]
+    atoms, first = len(system.positions), buffer.structures
+    features = None if buffer.features is None else buffer.features[:atoms]
+    rows = buffer.rows[: len(system.cells)], buffer.rows[first : first + atoms]
     return outputs_of(*rows, features, request.whitening is not None)

@@ -99,9 +99,12 @@ def _with_room(atoms: Atoms, room: int, planner: Planner, request: Request, in_p
         PartwisePass(network, edge_set, [part], None, pooled).run(gradients, keep=False)
 
     with core.backend.running():
-        pairs, readings = planner.fitted_pairs(system, core.neighbor_list(system)), core.new_readings(system, request)
-        core.compute(pairs, pairs.count_edges(), request, readings, as_a_part if in_parts else run_whole)
-    outputs = outputs_for(given, request, readings).mapped(lambda values: values.numpy(force=True))
+        pairs, buffer = (
+            planner.fitted_pairs(system, core.neighbor_list(system)),
+            core.new_readings(system, request),
+        )
+        core.compute(pairs, pairs.count_edges(), request, buffer, as_a_part if in_parts else run_whole)
+    outputs = outputs_for(given, request, buffer).mapped(lambda values: values.numpy(force=True))
     return collect(outputs, np.array([0, len(atoms)]))[0]
 
 

@@ -14,7 +14,7 @@ from tripet.checkpoint.contents import Checkpoint
 from tripet.errors import MissingOutputError
 from tripet.model.network import BACKBONE, Network
 from tripet.ops.protocol import Pairs
-from tripet.structures.readings import FORCE, STRESS, UNCERTAINTY, Readings
+from tripet.structures.output_buffer import FORCE, STRESS, UNCERTAINTY, OutputBuffer
 
 
 @dataclass(frozen=True)
@@ -58,46 +58,46 @@ class Request:
         return [name for name in (*self.direct, self.whitening is not None and "energy", self.features) if name]
 
     def apply_heads(
-        self, pairs: Pairs, pooled: Mapping[str, Tensor], readings: Readings, network: Network[Any]
+        self, pairs: Pairs, pooled: Mapping[str, Tensor], buffer: OutputBuffer, network: Network[Any]
     ) -> Additive:
         elements, whitened = pairs.checked.element_rows, None
-        table = readings.table[: len(elements)]
+        per_atom = buffer.per_atom[: len(elements)]
         for name, head in self.direct.items():
             predicted = pooled[name].flatten(1).double() @ network.last_layers[name].detach()
             predicted *= head.scales.index_select(0, elements)
             # The gradient's NaN is what marks two atoms at one point.
-            table[:, FORCE if name == "forces" else STRESS].mul_(0).add_(predicted)
+            per_atom[:, FORCE if name == "forces" else STRESS].mul_(0).add_(predicted)
         if self.whitening is not None:
             by_atom = pooled["energy"][:, :, :-2].double().flatten(1) @ self.whitening
-            torch.linalg.vector_norm(by_atom, dim=1, out=table[:, UNCERTAINTY])
+            torch.linalg.vector_norm(by_atom, dim=1, out=per_atom[:, UNCERTAINTY])
             whitened = pairs.sum_by_structure(by_atom)
-        if self.features and readings.features is not None:
+        if self.features and buffer.features is not None:
             # LLPR takes the readouts in turn. The backbone's features have all their nodes first.
             features = pooled[self.features][:, :, :-2]
             pieces = features.tensor_split([network.hypers.d_node], dim=2) if self.features == BACKBONE else [features]
-            readings.features[: len(table)] = torch.cat([piece.flatten(1) for piece in pieces], dim=1)
-            readings.features[len(table) :].zero_()
-        return Additive(readings.features, whitened)
+            buffer.features[: len(per_atom)] = torch.cat([piece.flatten(1) for piece in pieces], dim=1)
+            buffer.features[len(per_atom) :].zero_()
+        return Additive(buffer.features, whitened)
 
-    def add_to_heads(self, table: Tensor, rows: Tensor, pairs: Pairs) -> None:
+    def add_to_heads(self, per_atom: Tensor, rows: Tensor, pairs: Pairs) -> None:
         """Add a term's rows to a table that the direct heads have written."""
         if (head := self.direct.get("stress")) and head.is_variant:  # `finish` will not divide by the volume.
             volumes = pairs.checked.volumes
             structures = pairs.checked.structures.clamp(max=len(volumes) - 1)
             rows[:, STRESS] /= torch.where(volumes > 0, volumes, 1).index_select(0, structures)[:, None]
-        table += rows
+        per_atom += rows
 
-    def finish(self, pairs: Pairs, additive: Additive, readings: Readings) -> None:
+    def finish(self, pairs: Pairs, additive: Additive, buffer: OutputBuffer) -> None:
         checked, system = pairs.checked, pairs.system
         if "forces" in self.direct:
-            forces = readings.table[: len(checked.structures), FORCE]
+            forces = buffer.per_atom[: len(checked.structures), FORCE]
             means = pairs.sum_by_structure(forces) / system.starts.diff()[:, None]
             forces -= means.index_select(0, checked.structures.clamp(max=len(means) - 1))
         if additive.whitened is not None:
-            out = readings.by_structure[: len(system.cells), UNCERTAINTY]
+            out = buffer.per_structure[: len(system.cells), UNCERTAINTY]
             torch.linalg.vector_norm(additive.whitened, dim=1, out=out)
         divisors = checked.volumes
         if head := self.direct.get("stress"):
             # metatrain trains a variant's without the volume. Any other is zero unless all axes are periodic.
             divisors = divisors.sign() if head.is_variant else divisors * system.periodic.all(dim=1)
-        pairs.finish(readings, divisors)
+        pairs.finish(buffer, divisors)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tripet.engine.engine import Engine, outputs_for
 from tripet.engine.heads import Request
-from tripet.structures.readings import Readings
+from tripet.structures.output_buffer import OutputBuffer
 from tripet.structures.system import Outputs, System
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class ReplayedLoop(Loop):
         super().__init__(step, compute)
         assert engine.replayer
         self._engine, self._replayer, self._request = engine, engine.replayer, request
-        self._site = self._replayer.new_site(system)
+        self._slot = self._replayer.new_slot(system)
         self._tensors = [*system, *state]
         self._saved = [torch.empty_like(tensor) for tensor in self._tensors]
         self._replay: Replay | None = None
@@ -74,7 +74,7 @@ class ReplayedLoop(Loop):
         if self._needs_capture:
             # While the old graph lives, the new one takes over its memory, which is slow to allocate.
             old, self._replay = self._replay, None
-            self._replay = self._engine.surviving(len(self._site.system.positions), self._request, self._capture)
+            self._replay = self._engine.guarded(len(self._slot.system.positions), self._request, self._capture)
             self._needs_capture = False
             del old
         if self._replay is None:
@@ -84,12 +84,12 @@ class ReplayedLoop(Loop):
             self._replay.graph.replay()
 
     def wait(self) -> None:
-        neighbors = self._site.neighbors
+        neighbors = self._slot.neighbors
         while self._left:
             left, self._left = self._left, 0
             if self._has_grown():
                 self._stretch, self._needs_capture = 1, True
-                if neighbors.edge_demand > self._site.edge_room:
+                if neighbors.edge_demand > self._slot.edge_room:
                     self._replay, neighbors.edge_demand = None, int(_EDGE_HEADROOM * neighbors.edge_demand)
                 self._go_back()
             else:
@@ -99,7 +99,7 @@ class ReplayedLoop(Loop):
 
     def _has_grown(self) -> bool:
         try:
-            return self._engine.surviving(len(self._site.system.positions), self._request, self._site.neighbors.grow)
+            return self._engine.guarded(len(self._slot.system.positions), self._request, self._slot.neighbors.grow)
         except Exception:
             self._go_back()  # The steps that overflowed must not stand.
             raise
@@ -108,12 +108,12 @@ class ReplayedLoop(Loop):
         torch._foreach_copy_(self._tensors, self._saved)
 
     def _capture(self) -> "Replay | None":
-        def around(compute: Callable[[], Readings]) -> None:
-            self._step(lambda: with_integer_flags(outputs_for(self._site.system, self._request, compute())))
+        def around(compute: Callable[[], OutputBuffer]) -> None:
+            self._step(lambda: with_integer_flags(outputs_for(self._slot.system, self._request, compute())))
             if not torch.cuda.is_current_stream_capturing():
                 self._go_back()
 
-        return self._replayer.capture(self._site, self._request, around)
+        return self._replayer.capture(self._slot, self._request, around)
 
 
 def with_integer_flags(outputs: Outputs) -> Outputs:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tripet.model.network import Network
 from tripet.model.wiring import Tokens, pass_messages, run_stage, stage_count
-from tripet.ops.protocol import EdgeSet, Ops, Part, Share
+from tripet.ops.protocol import Domain, EdgeSet, Ops, Part
 
 _Recording = tuple[Ops[Any, Any], Tokens[Any], Tokens[Any]]
 """One stage of one part, ready to be differentiated: its ops, inputs and outputs."""
@@ -45,8 +45,8 @@ def run_stages_alone(network: Network[Any], edge_set: EdgeSet, pooled: Mapping[s
         del ops, given, made, outputs
 
 
-def edge_rows(edge_set: EdgeSet, share: Share | None) -> int:
-    return len(edge_set.reverse) + (share.copies if share else 0)
+def edge_rows(edge_set: EdgeSet, domain: Domain | None) -> int:
+    return len(edge_set.reverse) + (domain.copies if domain else 0)
 
 
 class PartwisePass:
@@ -61,11 +61,17 @@ class PartwisePass:
         network: Network[Any],
         edge_set: EdgeSet,
         parts: list[Part],
-        share: Share | None,
+        domain: Domain | None,
         pooled: Mapping[str, Tensor],
     ) -> None:
-        self._network, self._edge_set, self._parts, self._share, self._pooled = network, edge_set, parts, share, pooled
-        self._rows = edge_rows(edge_set, share)
+        self._network, self._edge_set, self._parts, self._domain, self._pooled = (
+            network,
+            edge_set,
+            parts,
+            domain,
+            pooled,
+        )
+        self._rows = edge_rows(edge_set, domain)
         self._last = stage_count(network) - 1
         self._edges: list[Tensor] = []
         self._nodes: dict[tuple[int, int], Tensor | None] = {}
@@ -92,8 +98,8 @@ class PartwisePass:
             if record:
                 self._kept[stage, index] = ops, inputs, outputs
             del ops, inputs, outputs  # Frees this part's activations before the next part makes its own.
-        if self._share:
-            self._share.fill_copies(tokens)
+        if self._domain:
+            self._domain.fill_copies(tokens)
         self._edges.append(tokens)
 
     def _backward(self) -> None:
@@ -111,8 +117,8 @@ class PartwisePass:
                     earlier[self._edge_set.reverse[part.edges]] += gradients.reverse
                 del of_edges, gradients
             if stage:
-                if self._share:
-                    self._share.return_gradients(earlier)
+                if self._domain:
+                    self._domain.return_gradients(earlier)
                 self._edges.pop()
             later = earlier
 

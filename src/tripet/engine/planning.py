@@ -8,16 +8,16 @@ import numpy as np
 from torch import Tensor
 
 from tripet.engine.core import Core
+from tripet.engine.domain import RankDomain
 from tripet.engine.heads import Request
 from tripet.engine.memory import GIB, Footprint, free_bytes
 from tripet.engine.partition import cut, parts_between
 from tripet.engine.passes import PartwisePass, edge_rows
 from tripet.engine.ranks import Ranks
-from tripet.engine.share import RankShare
 from tripet.errors import OutOfMemoryError
 from tripet.model.network import Network
-from tripet.ops.protocol import EdgeSet, NeighborList, Pairs, Share
-from tripet.structures.readings import Readings
+from tripet.ops.protocol import Domain, EdgeSet, NeighborList, Pairs
+from tripet.structures.output_buffer import OutputBuffer
 from tripet.structures.system import System
 
 _LARGEST_PART = {"cpu": GIB // 5, "cuda": 4 * GIB}
@@ -52,37 +52,37 @@ class Planner:
         free = _SURELY_FREE if need < _SURELY_FREE else free_bytes(self.core.device)
         return free if self._budget is None else min(free, self._budget - self.core.weight_bytes - taken)
 
-    def share_of_budget(self, wanted: int) -> int:
+    def cache_allowance(self, wanted: int) -> int:
         """For what is kept between steps: a budget leaves it a sixteenth at most."""
         return wanted if self._budget is None else min(wanted, self._budget // 16)
 
-    def fitted_pairs(self, system: System, neighbors: NeighborList, share: Share | None = None) -> Pairs:
-        pairs = neighbors.pairs(system, share)
+    def fitted_pairs(self, system: System, neighbors: NeighborList, domain: Domain | None = None) -> Pairs:
+        pairs = neighbors.pairs(system, domain)
         while neighbors.grow():
             del pairs
-            pairs = neighbors.pairs(system, share)
+            pairs = neighbors.pairs(system, domain)
         return pairs
 
-    def compute(self, system: System, neighbors: NeighborList, request: Request) -> Readings:
+    def compute(self, system: System, neighbors: NeighborList, request: Request) -> OutputBuffer:
         core, footprint = self.core, self.footprint(request)
-        share = RankShare(system, self.ranks) if self.ranks else None
-        pairs = self.fitted_pairs(share.system if share else system, neighbors, share)
-        readings = core.new_readings(system, request)
+        domain = RankDomain(system, self.ranks) if self.ranks else None
+        pairs = self.fitted_pairs(domain.system if domain else system, neighbors, domain)
+        buffer = core.new_readings(system, request)
         size = len(pairs.checked.structures), pairs.count_edges()
         taken = neighbors.nbytes + footprint.beside_network.of(*size)
         available = self.available_bytes(taken, footprint.whole.of(*size) + footprint.between_stages.of(*size))
         self.parts = 1
-        if not share and self._runs_whole(footprint, *size, available):
+        if not domain and self._runs_whole(footprint, *size, available):
             self.check_kernels(self, size[0], False)
-            core.compute(pairs, size[1], request, readings)
+            core.compute(pairs, size[1], request, buffer)
         else:
-            own = share.atoms if share else slice(0, int(system.starts[-1]))
-            run = partial(self._run_in_parts, footprint, own, share, available)
-            core.compute(pairs, size[1], request, readings, run, share)
-        if share:
-            share.restore_order(readings)
-            self.bytes_exchanged = share.bytes_sent
-        return readings
+            own = domain.atoms if domain else slice(0, int(system.starts[-1]))
+            run = partial(self._run_in_parts, footprint, own, domain, available)
+            core.compute(pairs, size[1], request, buffer, run, domain)
+        if domain:
+            domain.restore_order(buffer)
+            self.bytes_exchanged = domain.bytes_sent
+        return buffer
 
     def least_bytes(self, footprint: Footprint, atoms: int, edges: int) -> int:
         fraction = min(1.0, _SMALLEST_PART_ATOMS / max(atoms, 1))
@@ -97,7 +97,7 @@ class Planner:
         self,
         footprint: Footprint,
         own: slice,
-        share: Share | None,
+        domain: Domain | None,
         available: int,
         network: Network[Any],
         edge_set: EdgeSet,
@@ -107,7 +107,7 @@ class Planner:
         device = self.core.device
         starts = edge_set.starts[: own.stop + 1].cpu().numpy().astype(np.int64)
         costs = footprint.stage.per_atom * np.arange(len(starts)) + footprint.stage.per_edge * starts
-        size = own.stop - own.start, edge_rows(edge_set, share)
+        size = own.stop - own.start, edge_rows(edge_set, domain)
         room = available - footprint.between_stages.of(*size)
         keep = bool(footprint.whole.of(*size) <= room)
         if not keep and (need := self.least_bytes(footprint, *size)) > available:
@@ -119,5 +119,5 @@ class Planner:
         pieces = 1 if keep and device.type == "cuda" else -(-(costs[own.stop] - costs[own.start]) // part_bytes)
         parts = parts_between(cut(costs, own, pieces), starts)
         self.check_kernels(self, max((part.atoms.stop - part.atoms.start for part in parts), default=0), True)
-        PartwisePass(network, edge_set, parts, share, pooled).run(gradients, keep)
+        PartwisePass(network, edge_set, parts, domain, pooled).run(gradients, keep)
         self.parts = len(parts)

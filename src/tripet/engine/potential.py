@@ -18,8 +18,8 @@ from tripet.checkpoint.reader import read_checkpoint
 from tripet.engine.core import Product
 from tripet.engine.engine import Engine
 from tripet.engine.ensembles import Ensembles
+from tripet.engine.functionals import warn_of_other_functional
 from tripet.engine.heads import DirectHead, Request
-from tripet.engine.labels import warn_of_other_labels
 from tripet.engine.llpr import Llpr
 from tripet.engine.loop import Loop, ReplayedLoop, Step, with_integer_flags
 from tripet.engine.memory import GIB
@@ -201,7 +201,7 @@ class Potential:
         return None if order is None else RotationalAverage(order, batch_size, self.batch_atoms, self.device)
 
     def _add_dispersion(self, functional: str, reach: float) -> None:
-        warn_of_other_labels(self.checkpoint.name, self.variant, functional)
+        warn_of_other_functional(self.checkpoint.name, self.variant, functional)
         self._engine.core.add_dispersion(Dispersion.of(functional, reach, self.checkpoint.elements, self.device))
         self.dispersion = f"D3(BJ) for {functional.lower().replace('-', '')} to {reach:g} Å"
 

@@ -21,8 +21,8 @@ from tripet.engine.memory import GIB
 from tripet.engine.planning import Planner
 from tripet.engine.staging import Staging
 from tripet.structures.capacities import atom_capacity, round_up, structure_capacity
+from tripet.structures.output_buffer import FLAGS, OutputBuffer
 from tripet.structures.packing import Batch
-from tripet.structures.readings import FLAGS, Readings
 from tripet.structures.system import Flag, System
 
 T = TypeVar("T")
@@ -42,11 +42,11 @@ _SMALL_POOL = GIB // 2
 
 class Replay(NamedTuple):
     graph: Graph
-    readings: Readings
+    buffer: OutputBuffer
 
 
 @dataclass
-class Site:
+class CaptureSlot:
     """A system at fixed addresses, and what its steps keep from one to the next."""
 
     system: System
@@ -64,28 +64,30 @@ class Replayer:
     def __init__(self, planner: Planner) -> None:
         self._planner, self._core = planner, planner.core
         self._pool = GraphPool(self._core.device) if self._core.device.type == "cuda" and not planner.ranks else None
-        self._classes: OrderedDict[tuple[int, int], tuple[Staging, Site]] = OrderedDict()
+        self._classes: OrderedDict[tuple[int, int], tuple[Staging, CaptureSlot]] = OrderedDict()
         self.captures = 0
 
     @property
     def can_capture(self) -> bool:
         return self._pool is not None
 
-    def compute(self, source: Batch | System, request: Request, take: Callable[[Readings], T]) -> tuple[T, np.ndarray]:
+    def compute(
+        self, source: Batch | System, request: Request, take: Callable[[OutputBuffer], T]
+    ) -> tuple[T, np.ndarray]:
         """What `take` gives, called while the step runs, and the readings' rows on the host; see `Staging.put`."""
-        staging, site = self._class_of(source)
+        staging, slot = self._class_of(source)
         _kept = staging.put(source)
         while True:
-            if replay := site.replays.get(request):
+            if replay := slot.replays.get(request):
                 replay.graph.replay()
-                readings, self._planner.parts = replay.readings, 1
+                buffer, self._planner.parts = replay.buffer, 1
             else:
-                readings = self._first_step(staging, site, request)
-            taken, rows = take(readings), staging.wait()
+                buffer = self._first_step(staging, slot, request)
+            taken, rows = take(buffer), staging.wait()
             flags = rows[: source.cells.shape[0], FLAGS]
             if not (np.count_nonzero(flags) and (flags == Flag.OVERFLOW).any()):
                 return taken, rows
-            site.replays.clear()
+            slot.replays.clear()
 
     def release(self) -> None:
         """Let go of all that can be made again."""
@@ -95,14 +97,14 @@ class Replayer:
         self._classes.clear()
         self._forget_graphs()
 
-    def new_site(self, system: System) -> Site:
+    def new_slot(self, system: System) -> CaptureSlot:
         with self._core.backend.running():
             neighbors = self._core.neighbor_list(system)
         assert isinstance(neighbors, FusedNeighborList)
-        return Site(system, neighbors)
+        return CaptureSlot(system, neighbors)
 
     def capture(
-        self, site: Site, request: Request, around: Callable[[Callable[[], Readings]], object]
+        self, slot: CaptureSlot, request: Request, around: Callable[[Callable[[], OutputBuffer]], object]
     ) -> Replay | None:
         """A graph of `around`, which calls for one step. None if the step is too large, or if the capture fails.
 
@@ -112,93 +114,93 @@ class Replayer:
         if pool is None:
             return None
         with core.backend.running():
-            readings = core.new_readings(site.system, request)
+            buffer = core.new_readings(slot.system, request)
 
-            def step(edge_room: int) -> Readings:
+            def step(edge_room: int) -> OutputBuffer:
                 with core.backend.running():
-                    core.compute(site.neighbors.pairs(site.system), edge_room, request, readings)
-                return readings
+                    core.compute(slot.neighbors.pairs(slot.system), edge_room, request, buffer)
+                return buffer
 
-            if request not in site.rehearsed:
+            if request not in slot.rehearsed:
                 with pool.on_stream(), rehearsal():
                     around(lambda: step(edge_room=16))
-                site.rehearsed.add(request)
-            self._fit_edges(site)
-            if (need := self._claim_memory(site, request, pool)) is None:
-                if site.edge_room > 4 * _FEW_EDGES:
-                    site.too_large.add(request)
+                slot.rehearsed.add(request)
+            self._fit_edges(slot)
+            if (need := self._claim_memory(slot, request, pool)) is None:
+                if slot.edge_room > 4 * _FEW_EDGES:
+                    slot.too_large.add(request)
                 return None
-            self._planner.check_kernels(self._planner, len(site.system.positions), False)
+            self._planner.check_kernels(self._planner, len(slot.system.positions), False)
             try:
-                graph = pool.capture(lambda: around(lambda: step(site.edge_room)), need)
+                graph = pool.capture(lambda: around(lambda: step(slot.edge_room)), need)
             except RuntimeError as error:
                 # From Python the step gives the same result, or raises its error where it belongs.
                 reason = str(error).partition("\n")[0]
                 warnings.warn(f"a step could not be captured, so it runs more slowly: {reason}", stacklevel=1)
                 return None
         self.captures += 1
-        return Replay(graph, readings)
+        return Replay(graph, buffer)
 
-    def _first_step(self, staging: Staging, site: Site, request: Request) -> Readings:
+    def _first_step(self, staging: Staging, slot: CaptureSlot, request: Request) -> OutputBuffer:
         """Capture it and replay it, or else run it from Python."""
 
-        def around(step: Callable[[], Readings]) -> None:
+        def around(step: Callable[[], OutputBuffer]) -> None:
             staging.gather()
             staging.publish(step())
 
         with self._core.backend.running():
             staging.gather()  # The room for pairs and edges is fitted to these inputs.
-            if request not in site.too_large and (replay := self.capture(site, request, around)):
-                site.replays[request], self._planner.parts = replay, 1
+            if request not in slot.too_large and (replay := self.capture(slot, request, around)):
+                slot.replays[request], self._planner.parts = replay, 1
                 replay.graph.replay()
-                return replay.readings
+                return replay.buffer
             if self._pool:
                 # The step is short of memory, and may take all of a budget.
-                self._classes = OrderedDict(item for item in self._classes.items() if item[1][1] is site)
-            readings = self._planner.compute(site.system, site.neighbors, request)
-            staging.publish(readings)
-            return readings
+                self._classes = OrderedDict(item for item in self._classes.items() if item[1][1] is slot)
+            buffer = self._planner.compute(slot.system, slot.neighbors, request)
+            staging.publish(buffer)
+            return buffer
 
-    def _fit_edges(self, site: Site) -> None:
+    def _fit_edges(self, slot: CaptureSlot) -> None:
         """Make room for the site's pairs and edges as they are now, and for any that overflowed before."""
-        system, neighbors, before = site.system, site.neighbors, site.neighbors.nbytes
+        system, neighbors, before = slot.system, slot.neighbors, slot.neighbors.nbytes
         edges = max(self._planner.fitted_pairs(system, neighbors).count_edges(), neighbors.edge_demand)
         if neighbors.nbytes != before:
-            site.replays.clear()  # They hold the old list's addresses.
-        if edges >= site.edge_room:
+            slot.replays.clear()  # They hold the old list's addresses.
+        if edges >= slot.edge_room:
             spare_atoms = len(system.positions) / max(1, int(system.starts[-1]))
-            site.edge_room = _edge_room(edges, spare_atoms, self._core.hypers.typical_edges)
+            slot.edge_room = _edge_room(edges, spare_atoms, self._core.hypers.typical_edges)
 
-    def _claim_memory(self, site: Site, request: Request, pool: GraphPool) -> int | None:
+    def _claim_memory(self, slot: CaptureSlot, request: Request, pool: GraphPool) -> int | None:
         """The bytes that a graph needs, or None if it may not hold so many."""
-        size, footprint = (len(site.system.positions), site.edge_room), self._planner.footprint(request)
+        size, footprint = (len(slot.system.positions), slot.edge_room), self._planner.footprint(request)
         need = footprint.whole.of(*size)
         if need > pool.held_bytes:
             if need > _SMALL_POOL:
                 self._forget_graphs()  # It could reuse little of their memory, while they will fit in its own.
-            taken = site.neighbors.nbytes + footprint.beside_network.of(*size)
+            taken = slot.neighbors.nbytes + footprint.beside_network.of(*size)
             if need > _REPLAY_SHARE * self._planner.available_bytes(taken):
                 self._forget_graphs()
                 return None
         return need
 
     def _forget_graphs(self) -> None:
-        for _, site in self._classes.values():
-            site.replays.clear()
+        for _, slot in self._classes.values():
+            slot.replays.clear()
         if self._pool:
             self._pool.start_afresh()
 
-    def _class_of(self, source: Batch | System) -> tuple[Staging, Site]:
+    def _class_of(self, source: Batch | System) -> tuple[Staging, CaptureSlot]:
         classes = self._classes
         key = atom_capacity(source.positions.shape[0]), structure_capacity(source.cells.shape[0])
         if key not in classes:
-            held = [site.neighbors.nbytes for _, site in classes.values()]
-            while len(held) >= _MOST_CLASSES or sum(held) > self._planner.share_of_budget(_CLASS_BYTES):
+            held = [slot.neighbors.nbytes for _, slot in classes.values()]
+            while len(held) >= _MOST_CLASSES or sum(held) > self._planner.cache_allowance(_CLASS_BYTES):
                 classes.popitem(last=False)
                 held.pop(0)
             with self._core.backend.running():
                 staging = Staging(*key, self._core.device)
-            classes[key] = staging, self.new_site(staging.system)
+            classes[key] = staging, self.new_slot(staging.system)
         classes.move_to_end(key)
         return classes[key]
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from tripet.backends.kernels import transfer
+from tripet.structures.output_buffer import COLUMNS, OutputBuffer, structure_rows
 from tripet.structures.packing import Batch
-from tripet.structures.readings import COLUMNS, Readings, structure_rows
 from tripet.structures.system import DTYPES, System, shapes_of
 
 
@@ -44,8 +44,8 @@ class Staging:
     def gather(self) -> None:
         transfer.gather(self.system, self._published, self._table)
 
-    def publish(self, readings: Readings) -> None:
-        transfer.publish(self._rows, readings.rows, self._published)
+    def publish(self, buffer: OutputBuffer) -> None:
+        transfer.publish(self._rows, buffer.rows, self._published)
 
     def wait(self) -> np.ndarray:
         """The readings' rows, which are valid until the next step."""

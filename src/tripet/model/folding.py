@@ -9,13 +9,12 @@ from torch import Tensor
 from torch.nn.functional import pad, silu
 
 from tripet.checkpoint.contents import Checkpoint
-from tripet.model.network import BACKBONE, Block, Layer, Network, WideNode
+from tripet.model.network import BACKBONE, Block, GnnLayer, Network, WideNode
 from tripet.ops.protocol import Backend
 from tripet.ops.weights import (
     LAYER_NORM_EPSILON,
     AffineNorm,
     Attention,
-    Buffers,
     Embedding,
     Head,
     Key,
@@ -24,6 +23,7 @@ from tripet.ops.weights import (
     Norm,
     Prepared,
     Projection,
+    WeightBuffers,
 )
 from tripet.structures.voigt import to_voigt
 
@@ -48,7 +48,7 @@ def projections_of(last_layer: Tensor, backend: Backend[Any], readouts: int) -> 
     return found
 
 
-class Folder(Generic[Prepared]):
+class WeightFolder(Generic[Prepared]):
     """One fold of a checkpoint. A backend takes each piece at once, so float64 copies never pile up."""
 
     def __init__(
@@ -57,7 +57,7 @@ class Folder(Generic[Prepared]):
         folding: Folding,
         backend: Backend[Prepared],
         prepare: Callable[[Linear], Prepared],
-        buffers: Buffers,
+        buffers: WeightBuffers,
     ) -> None:
         self._checkpoint, self._hypers, self._folding = checkpoint, checkpoint.hypers, folding
         self._backend, self._prepare, self._buffers = backend, prepare, buffers
@@ -103,7 +103,7 @@ class Folder(Generic[Prepared]):
         first, second = self._linear("system_conditioning.project.0"), self._linear("system_conditioning.project.2")
         return self.embedding(silu(inputs @ first.weight.T + first.bias) @ second.weight.T + second.bias, "condition")
 
-    def layer(self, index: int) -> Layer[Prepared]:
+    def layer(self, index: int) -> GnnLayer[Prepared]:
         hypers, name = self._hypers, f"gnn_layers.{index}"
         residual = hypers.featurizer_type == "residual"
         embedding = self.tensor(f"node_embedders.{index}.weight") if residual or index == 0 else None
@@ -116,7 +116,7 @@ class Folder(Generic[Prepared]):
                 _after_norm(self._linear(f"combination_mlps.{index}.0"), norm), norm=None, input_sections=2
             )
             combine = self._silu_mlp(hidden, self._linear(f"combination_mlps.{index}.2"))
-        return Layer(
+        return GnnLayer(
             node_embedding=None if embedding is None else self.embedding(embedding, "element"),
             compress=self._silu_mlp(self._edge_input(index), self._linear(f"{name}.compress.2")),
             blocks=(first, *later),

@@ -35,7 +35,7 @@ class Block(Generic[Prepared]):
 
 
 @dataclass(frozen=True)
-class Layer(Generic[Prepared]):
+class GnnLayer(Generic[Prepared]):
     node_embedding: Embedding | None
     """Where the nodes start afresh."""
     compress: Mlp[Prepared]
@@ -49,7 +49,7 @@ class Network(Generic[Prepared]):
     hypers: Hypers
     first_messages: Embedding
     conditioning: Embedding | None
-    layers: tuple[Layer[Prepared], ...]
+    layers: tuple[GnnLayer[Prepared], ...]
     last_node_hidden: Prepared | None
     """The first layer of the last node MLP. Its second is folded into each head, since the heads are narrower."""
     heads: dict[str, tuple[Head[Prepared], ...]]

@@ -6,7 +6,7 @@ from typing import Any, Generic
 
 from torch import Tensor
 
-from tripet.model.network import Block, Layer, Network
+from tripet.model.network import Block, GnnLayer, Network
 from tripet.ops.protocol import Ops, Rows
 from tripet.ops.weights import Prepared
 
@@ -56,7 +56,7 @@ def pass_messages(network: Network[Prepared], layer: int, ops: Ops[Rows, Prepare
 
 
 def _transform(
-    network: Network[Prepared], layer: Layer[Prepared], ops: Ops[Rows, Prepared], nodes: Rows, messages: Rows | None
+    network: Network[Prepared], layer: GnnLayer[Prepared], ops: Ops[Rows, Prepared], nodes: Rows, messages: Rows | None
 ) -> tuple[Rows, Rows]:
     if layer.node_embedding is not None:
         nodes = ops.look_up(layer.node_embedding)

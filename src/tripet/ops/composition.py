@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tripet.ops.protocol import Pairs
-from tripet.structures.readings import ENERGY
+from tripet.structures.output_buffer import ENERGY
 
 
 @dataclass(frozen=True)
@@ -15,5 +15,5 @@ class Composition:
     energies: Tensor
     reach: float = 0.0
 
-    def add_to(self, table: Tensor, pairs: Pairs) -> None:
-        table[:, ENERGY].add_(self.energies.index_select(0, pairs.checked.element_rows))
+    def add_to(self, per_atom: Tensor, pairs: Pairs) -> None:
+        per_atom[:, ENERGY].add_(self.energies.index_select(0, pairs.checked.element_rows))

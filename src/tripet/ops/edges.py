@@ -8,8 +8,8 @@ from torch import Tensor
 
 from tripet.checkpoint.contents import Hypers
 from tripet.ops.indexing import Array, gather, library_of, tensor_of
-from tripet.ops.near import Near
-from tripet.ops.protocol import Share
+from tripet.ops.pair_list import PairList
+from tripet.ops.protocol import Domain
 from tripet.ops.radii import atom_radii, log_cutoff_weight
 from tripet.ops.weights import Key
 
@@ -31,19 +31,19 @@ class Edges(Generic[Array]):
         return Edges(centres - atoms.start, *others)
 
 
-def select_edges(pairs: Near[Tensor], atoms: int, hypers: Hypers, share: Share | None) -> Edges[Tensor]:
+def select_edges(pairs: PairList[Tensor], atoms: int, hypers: Hypers, domain: Domain | None) -> Edges[Tensor]:
     radii = atom_radii(pairs.centres, pairs.distances, atoms, hypers)
-    if share and hypers.radius_method != "fixed":
-        radii = _FromOwners.apply(radii, share)
+    if domain and hypers.radius_method != "fixed":
+        radii = _FromOwners.apply(radii, domain)
     depths = pairs.inside_radii(radii) / hypers.cutoff_width
     kept = (depths > 0).nonzero()[:, 0]
-    return edges_of(pairs.only(kept), log_cutoff_weight(gather(depths, kept), hypers.cutoff_function), atoms, share)
+    return edges_of(pairs.only(kept), log_cutoff_weight(gather(depths, kept), hypers.cutoff_function), atoms, domain)
 
 
-def edges_of(kept: Near[Array], log_weights: Array, atoms: int, share: Share | None) -> Edges[Array]:
+def edges_of(kept: PairList[Array], log_weights: Array, atoms: int, domain: Domain | None) -> Edges[Array]:
     library, centres, neighbors = library_of(log_weights), kept.centres, kept.neighbors
-    if share:
-        found = share.find_reverse(tensor_of(centres), tensor_of(neighbors))
+    if domain:
+        found = domain.find_reverse(tensor_of(centres), tensor_of(neighbors))
         reverse = found if isinstance(centres, Tensor) else found.numpy()
     else:
         reverse = in_order_of_reverses(centres, neighbors, atoms)
@@ -71,13 +71,13 @@ class _FromOwners(torch.autograd.Function):
     """Each atom's value as its own rank has it. Values of other ranks' atoms must depend on no pair."""
 
     @staticmethod
-    def forward(context: Any, by_atom: Tensor, share: Share) -> Tensor:
-        context.share, by_atom = share, by_atom.clone()
-        share.take_from_owners(by_atom)
+    def forward(context: Any, by_atom: Tensor, domain: Domain) -> Tensor:
+        context.domain, by_atom = domain, by_atom.clone()
+        domain.take_from_owners(by_atom)
         return by_atom
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         gradient = gradient.clone()
-        context.share.add_up(gradient)
+        context.domain.add_up(gradient)
         return gradient, None

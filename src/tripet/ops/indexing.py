@@ -17,7 +17,7 @@ def library_of(values: Tensor | np.ndarray) -> Any:
     return np if isinstance(values, np.ndarray) else torch
 
 
-def quickest(values: Tensor) -> Any:
+def numpy_on_cpu(values: Tensor) -> Any:
     """The same memory, on a CPU as NumPy's array."""
     return values if values.is_cuda else values.numpy()
 

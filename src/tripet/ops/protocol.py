@@ -13,9 +13,9 @@ from torch import Tensor
 
 from tripet.numerics.precisions import Precision
 from tripet.ops.dispersion import Dispersion
-from tripet.ops.weights import AffineNorm, Attention, Buffers, Embedding, Head, Linear, Mlp, Prepared
-from tripet.structures.readings import Readings
-from tripet.structures.system import Checked, System
+from tripet.ops.weights import AffineNorm, Attention, Embedding, Head, Linear, Mlp, Prepared, WeightBuffers
+from tripet.structures.output_buffer import OutputBuffer
+from tripet.structures.system import CheckResults, System
 
 Rows = TypeVar("Rows")
 """One row of features per atom or per edge, in a backend's own form."""
@@ -31,7 +31,7 @@ class Part:
     edges: slice
 
 
-class Share(Protocol):
+class Domain(Protocol):
     """One rank's part in a step. It holds only the pairs whose centres are its own atoms.
 
     The methods work in place, and all ranks must call them together. Rows by edge are the rank's own edges, then
@@ -134,7 +134,7 @@ class EdgeSet(Protocol):
     def new_edge_rows(self, count: int) -> Tensor:
         """Zeros, shaped like the `output` of `count` edge tokens."""
 
-    def add_to(self, table: Tensor) -> None:
+    def add_to(self, per_atom: Tensor) -> None:
         """Add each atom's energy, force and virial, from all that the ops added. A pair's atoms share its virial."""
 
 
@@ -145,7 +145,7 @@ class Pairs(Protocol):
     def system(self) -> System: ...
 
     @property
-    def checked(self) -> Checked: ...
+    def checked(self) -> CheckResults: ...
 
     def count_edges(self) -> int:
         """Reads the device."""
@@ -159,7 +159,7 @@ class Pairs(Protocol):
     def sum_by_structure(self, values: Tensor) -> Tensor:
         """From (atoms, columns) to (structures, columns), in float64."""
 
-    def finish(self, readings: Readings, divisors: Tensor) -> None:
+    def finish(self, buffer: OutputBuffer, divisors: Tensor) -> None:
         """Turn the atoms' virials into stresses by `divisors`, and fill in each structure's sums and flags."""
 
 
@@ -170,7 +170,7 @@ class Term(Protocol):
     def reach(self) -> float:
         """In Å, how far `Pairs` must reach for it. Each rank adds its own pairs' part; at 0, one rank adds it all."""
 
-    def add_to(self, table: Tensor, pairs: Any) -> None:
+    def add_to(self, per_atom: Tensor, pairs: Any) -> None:
         """Add each atom's energy, force and virial. `pairs` are the backend's own."""
 
 
@@ -181,7 +181,7 @@ class FarTerm(Protocol):
     def bytes_per_atom(self) -> int:
         """What it takes while it runs."""
 
-    def add_to(self, table: Tensor, pairs: Any, share: Share | None) -> None: ...
+    def add_to(self, per_atom: Tensor, pairs: Any, domain: Domain | None) -> None: ...
 
 
 class NeighborList(Protocol):
@@ -191,7 +191,7 @@ class NeighborList(Protocol):
     def nbytes(self) -> int:
         """What it holds, and what its pairs take during a step."""
 
-    def pairs(self, system: System, share: Share | None = None) -> Pairs:
+    def pairs(self, system: System, domain: Domain | None = None) -> Pairs:
         """Check the structures, and search again in those that have moved too far."""
 
     def grow(self) -> bool:
@@ -211,7 +211,7 @@ class Backend(Protocol[_Made]):
 
     def search_radius(self, reach: float, atoms: int) -> float: ...
 
-    def prepare(self, linear: Linear, precision: Precision, buffers: Buffers) -> _Made:
+    def prepare(self, linear: Linear, precision: Precision, buffers: WeightBuffers) -> _Made:
         """What a CUDA graph will read must lie in `buffers`."""
 
     def prepared_bytes(self, precision: Precision) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from tripet.checkpoint.contents import GRID_FIRST_PROBE, GRID_PROBES_PER_WIDTH, Hypers
-from tripet.ops.indexing import gather, library_of, quickest, sum_into, tensor_of
+from tripet.ops.indexing import gather, library_of, numpy_on_cpu, sum_into, tensor_of
 
 SOLVER_ROUNDS = 10
 SOLVER_LEAST_SLOPE = 1e-6
@@ -47,7 +47,7 @@ def bump_logit_slope(logit: Any) -> Any:
 
 def _solver_radii(centres: Tensor, distances: Tensor, atoms: int, hypers: Hypers, wanted: float) -> Tensor:
     """The model was trained with exactly these steps, converged or not, and a gradient through the last one alone."""
-    last = solver_rounds(quickest(centres), quickest(distances.detach()), atoms, hypers, wanted)
+    last = solver_rounds(numpy_on_cpu(centres), numpy_on_cpu(distances.detach()), atoms, hypers, wanted)
     radii, inside, rest, slope = map(tensor_of, (last.radii, last.inside, last.rest, last.slope))
     owners = gather(centres, inside)
     logits = bump_logit((gather(radii, owners) - gather(distances, inside)) / hypers.cutoff_width_adaptive)

@@ -100,7 +100,7 @@ class Head(Generic[Prepared]):
     """The node's and the edge's. They seed the backward pass, so only a head that has them takes part in it."""
 
 
-class Buffers:
+class WeightBuffers:
     """Memory for prepared weights. After `rewind` it hands out the same tensors again, which CUDA graphs rely on."""
 
     def __init__(self, device: torch.device) -> None:

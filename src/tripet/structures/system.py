@@ -87,7 +87,7 @@ class Outputs(NamedTuple):
         return Outputs(**fields, spreads=spreads)
 
 
-class Checked(NamedTuple):
+class CheckResults(NamedTuple):
     """What the checks find out about a system. All but `volumes` are int32."""
 
     flags: Tensor

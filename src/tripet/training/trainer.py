@@ -80,7 +80,7 @@ class Trainer:
         """Gives their mean loss."""
         with self._running():
             self._loss_sum.zero_()
-            self._engine.surviving(2 * self._atoms, Request(), lambda: self._run_until(self.step + steps))
+            self._engine.guarded(2 * self._atoms, Request(), lambda: self._run_until(self.step + steps))
         return self._loss_sum.item() / max(steps, 1)
 
     def predict(self, data: Dataset) -> Dataset:

@@ -1,4 +1,4 @@
-"""Attention and its gradient for `TapedOps`, as a few batches of dense products."""
+"""Attention and its gradient for `CpuOps`, as a few batches of dense products."""
 
 from collections.abc import Callable, Sequence
 

@@ -5,21 +5,21 @@ from typing import Any
 import numpy as np
 
 from tripet.backends.cpu.affine import CpuAffine, packs_weights
-from tripet.backends.cpu.edge_set import TapedEdgeSet
+from tripet.backends.cpu.edge_set import CpuEdgeSet
 from tripet.backends.plain.backend import PlainBackend
 from tripet.backends.plain.ops import PlainLinear, prepare
 from tripet.checkpoint.contents import Hypers
 from tripet.numerics.precisions import Precision
-from tripet.ops.near import Near
-from tripet.ops.protocol import EdgeSet, Share
-from tripet.ops.weights import Buffers, Linear
-from tripet.structures.system import Checked
+from tripet.ops.pair_list import PairList
+from tripet.ops.protocol import Domain, EdgeSet
+from tripet.ops.weights import Linear, WeightBuffers
+from tripet.structures.system import CheckResults
 
 
 class CpuBackend(PlainBackend):
     """See `Backend`. It has no gradients by weight, and takes no projections by atom."""
 
-    def prepare(self, linear: Linear, precision: Precision, buffers: Buffers) -> PlainLinear:
+    def prepare(self, linear: Linear, precision: Precision, buffers: WeightBuffers) -> PlainLinear:
         return prepare(linear, precision, self.device, CpuAffine)
 
     def prepared_bytes(self, precision: Precision) -> int:
@@ -28,5 +28,5 @@ class CpuBackend(PlainBackend):
     def for_geometry(self, values: np.ndarray) -> np.ndarray:
         return values
 
-    def edge_set(self, near: Near[Any], checked: Checked, hypers: Hypers, share: Share | None) -> EdgeSet:
-        return TapedEdgeSet(near, checked, hypers, share)
+    def edge_set(self, near: PairList[Any], checked: CheckResults, hypers: Hypers, domain: Domain | None) -> EdgeSet:
+        return CpuEdgeSet(near, checked, hypers, domain)

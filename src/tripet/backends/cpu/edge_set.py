@@ -6,34 +6,36 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tripet.backends.cpu.ops import TapedOps
+from tripet.backends.cpu.ops import CpuOps
 from tripet.checkpoint.contents import Hypers
 from tripet.ops.edges import edges_of, keys_of
 from tripet.ops.indexing import sum_into
-from tripet.ops.near import Near, add_forces_and_virials
-from tripet.ops.protocol import Part, Share
+from tripet.ops.pair_list import PairList, add_forces_and_virials
+from tripet.ops.protocol import Domain, Part
 from tripet.ops.radii import SMALLEST_RADIUS, atom_radii, bump_logit, bump_logit_slope, solver_rounds
-from tripet.structures.readings import ENERGY
-from tripet.structures.system import Checked
+from tripet.structures.output_buffer import ENERGY
+from tripet.structures.system import CheckResults
 
 
-class TapedEdgeSet:
+class CpuEdgeSet:
     """See `EdgeSet`."""
 
-    def __init__(self, near: Near[np.ndarray], checked: Checked, hypers: Hypers, share: Share | None) -> None:
+    def __init__(
+        self, near: PairList[np.ndarray], checked: CheckResults, hypers: Hypers, domain: Domain | None
+    ) -> None:
         self._elements, self._conditions = checked.element_rows.numpy(), checked.condition_rows.numpy()
         self._token_width, atoms = hypers.d_pet, len(self._elements)
-        self._share = None if hypers.radius_method == "fixed" else share
+        self._domain = None if hypers.radius_method == "fixed" else domain
         radii, pulls = _radii_and_pulls(near, atoms, hypers)
-        if self._share:
-            self._share.take_from_owners(torch.from_numpy(radii))
+        if self._domain:
+            self._domain.take_from_owners(torch.from_numpy(radii))
         depths = near.inside_radii(radii) / hypers.cutoff_width
         # Most pairs are no edge and pull on no radius, and so have no gradient.
         (felt,) = ((depths > 0) | (pulls != 0)).nonzero()
         self._near, self._pulls, depths = near.only(felt), pulls[felt], depths[felt]
         (self._kept,) = (depths > 0).nonzero()
         log_weights, slopes = _log_weights_and_slopes(depths[self._kept], hypers.cutoff_function)
-        self._edges = edges_of(self._near.only(self._kept), log_weights, atoms, share)
+        self._edges = edges_of(self._near.only(self._kept), log_weights, atoms, domain)
         self._slopes = slopes / hypers.cutoff_width
         self._energies, self._gradients = np.zeros(atoms), np.zeros((len(slopes), 5))
         self.reverse = torch.from_numpy(self._edges.reverse)
@@ -42,7 +44,7 @@ class TapedEdgeSet:
     def starts(self) -> Tensor:
         return torch.from_numpy(self._edges.centres.searchsorted(np.arange(len(self._elements) + 1)))
 
-    def ops(self, part: Part | None = None, by_weights: bool = False) -> TapedOps:
+    def ops(self, part: Part | None = None, by_weights: bool = False) -> CpuOps:
         reverse = self._edges.reverse
         if part:
             atoms, rows = part.atoms, np.arange(part.edges.start, part.edges.stop)
@@ -52,19 +54,19 @@ class TapedEdgeSet:
             atoms, rows = slice(0, None), np.array([first, reverse[first]]).ravel("F")
         own = self._edges.of(atoms, rows)
         keys = keys_of(atoms, own, self._elements, self._conditions)
-        return TapedOps(own, keys, self._energies[atoms], self._gradients, rows)
+        return CpuOps(own, keys, self._energies[atoms], self._gradients, rows)
 
     def new_edge_rows(self, count: int) -> Tensor:
         return self.reverse.new_zeros(count, self._token_width, dtype=torch.float32)
 
-    def add_to(self, table: Tensor) -> None:
-        near, edges, rows, atoms = self._near, self._edges, table.numpy(), len(self._energies)
+    def add_to(self, per_atom: Tensor) -> None:
+        near, edges, rows, atoms = self._near, self._edges, per_atom.numpy(), len(self._energies)
         rows[:, ENERGY] += self._energies
         of_geometry, of_log_weights = self._gradients[:, :4], self._gradients[:, 4]
         of_depths = of_log_weights * self._slopes
         of_radii = (sum_into(atoms, edges.centres, of_depths) + sum_into(atoms, edges.neighbors, of_depths)) / 2
-        if self._share:
-            self._share.add_up(torch.from_numpy(of_radii))
+        if self._domain:
+            self._domain.add_up(torch.from_numpy(of_radii))
         of_distances = of_radii[near.centres] * self._pulls
         of_distances[self._kept] += of_geometry[:, 3] - of_depths
         of_vectors = near.vectors * (of_distances / near.distances)[:, None]
@@ -72,7 +74,7 @@ class TapedEdgeSet:
         add_forces_and_virials(rows, near, of_vectors)
 
 
-def _radii_and_pulls(near: Near[np.ndarray], atoms: int, hypers: Hypers) -> tuple[np.ndarray, np.ndarray]:
+def _radii_and_pulls(near: PairList[np.ndarray], atoms: int, hypers: Hypers) -> tuple[np.ndarray, np.ndarray]:
     """A radius depends on its own atom's pairs alone. A pair's pull is that radius's derivative by its distance."""
     pulls, wanted = np.zeros(len(near.distances)), hypers.num_neighbors_adaptive
     if wanted is None:

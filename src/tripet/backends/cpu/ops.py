@@ -26,18 +26,18 @@ _aten = torch.ops.aten
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 _SIGNS = torch.tensor([[1], [-1]], dtype=torch.float32, device="cpu")
 
-Terms = list[Tensor] | None
+GradientTerms = list[Tensor] | None
 """What has gathered of some rows' gradient. None if they do not depend on the positions."""
 
 
-class TapedRows(NamedTuple):
+class CpuRows(NamedTuple):
     values: Tensor
     live: int
     """How many of the rows are real."""
-    terms: Terms
+    terms: GradientTerms
 
 
-class TapedOps(LayerwiseOps[TapedRows, PlainLinear]):
+class CpuOps(LayerwiseOps[CpuRows, PlainLinear]):
     """See `Ops` for what each method means. It adds to `energies`, and to the edges' `rows` of `gradients`.
 
     Those hold the derivatives by (x, y, z, d, log weight).
@@ -60,12 +60,12 @@ class TapedOps(LayerwiseOps[TapedRows, PlainLinear]):
         self._tape: list[Callable[[], None]] = []
         self._layout: TokenLayout | None = None
 
-    def look_up(self, embedding: Embedding, add: TapedRows | None = None) -> TapedRows:
+    def look_up(self, embedding: Embedding, add: CpuRows | None = None) -> CpuRows:
         keys, count = self._keys[embedding.key]
         rows = embedding.rows.index_select(0, keys)
-        return TapedRows(rows, count, None) if add is None else add._replace(values=rows.add_(add.values))
+        return CpuRows(rows, count, None) if add is None else add._replace(values=rows.add_(add.values))
 
-    def linear(self, x: TapedRows | None, weights: PlainLinear, add: Sequence[TapedRows] = ()) -> TapedRows:
+    def linear(self, x: CpuRows | None, weights: PlainLinear, add: Sequence[CpuRows] = ()) -> CpuRows:
         if x and len(weights.affines) == 2:
             x = self._pair_product(x, weights)
         elif x:
@@ -86,12 +86,12 @@ class TapedOps(LayerwiseOps[TapedRows, PlainLinear]):
         y, backward = (_silu if activation == "silu" else _gated)(before)
         return self._record(y, x.live, (x.terms, backward))
 
-    def normalize(self, x: TapedRows, weights: AffineNorm) -> TapedRows:
+    def normalize(self, x: CpuRows, weights: AffineNorm) -> CpuRows:
         x = self._normalized(x, weights.norm)
         return self._record(torch.addcmul(weights.bias, x.values, weights.gain), x.live, (x.terms, weights.gain.mul))
 
     @torch.inference_mode()
-    def _attend(self, nodes: TapedRows, edges: TapedRows, heads: int) -> tuple[TapedRows, TapedRows]:
+    def _attend(self, nodes: CpuRows, edges: CpuRows, heads: int) -> tuple[CpuRows, CpuRows]:
         if self._layout is None:
             self._layout = TokenLayout(self._edges.centres, nodes.live, self._edges.log_weights, heads)
         (node_values, edge_values), gradients_of = self._layout.attend(nodes.values, edges.values)
@@ -109,7 +109,7 @@ class TapedOps(LayerwiseOps[TapedRows, PlainLinear]):
             self._tape.append(backward)
         return outputs
 
-    def _paired(self, edges: TapedRows, reverse: TapedRows | None) -> TapedRows:
+    def _paired(self, edges: CpuRows, reverse: CpuRows | None) -> CpuRows:
         """A row for each pair of edges; or in a part, for each edge."""
         width = edges.values.shape[1]
         if reverse:
@@ -120,12 +120,12 @@ class TapedOps(LayerwiseOps[TapedRows, PlainLinear]):
             pairs = self._record(edges.values.view(-1, 2 * width), edges.live // 2, by_edge)
         return self._normalized(pairs, Norm(True, LAYER_NORM_EPSILON))
 
-    def average_with_reverse(self, messages: TapedRows, edges: TapedRows, reverse: TapedRows | None) -> TapedRows:
+    def average_with_reverse(self, messages: CpuRows, edges: CpuRows, reverse: CpuRows | None) -> CpuRows:
         reverse = reverse or self._record(_turned(edges.values), edges.live, (edges.terms, _turned))
         halves = ((rows.terms, lambda g: g / 2) for rows in (messages, reverse))
         return self._record((messages.values + reverse.values) / 2, edges.live, *halves)
 
-    def _project(self, nodes: TapedRows, edges: TapedRows, projections: tuple[Projection, Projection]) -> None:
+    def _project(self, nodes: CpuRows, edges: CpuRows, projections: tuple[Projection, Projection]) -> None:
         (node_weights, edge_weights), weights = projections, np.exp(self._edges.log_weights)
         per_edge = _projected(edges, edge_weights) * weights
         self._energies += _projected(nodes, node_weights) + sum_into(nodes.live, self._edges.centres, per_edge)
@@ -134,21 +134,21 @@ class TapedOps(LayerwiseOps[TapedRows, PlainLinear]):
             edges.terms.append(_from_host(weights[:, None], np.float32) * edge_weights.weight)
             self._of_log_weights += per_edge
 
-    def _pool(self, out: Tensor, nodes: TapedRows, edges: TapedRows) -> None:
+    def _pool(self, out: Tensor, nodes: CpuRows, edges: CpuRows) -> None:
         on_tensors = Edges(*map(torch.from_numpy, vars(self._edges).values()))
         fill_pooled(out, on_tensors, self.output(nodes), self.output(edges))
 
-    def _detached(self, rows: TapedRows) -> TapedRows:
+    def _detached(self, rows: CpuRows) -> CpuRows:
         return rows._replace(terms=None)
 
-    def input(self, values: Tensor, of_edges: bool) -> TapedRows:
+    def input(self, values: Tensor, of_edges: bool) -> CpuRows:
         return self._source(_padded(values), len(values))
 
-    def output(self, rows: TapedRows) -> Tensor:
+    def output(self, rows: CpuRows) -> Tensor:
         return rows.values[: rows.live]
 
     @torch.inference_mode()
-    def backward(self, seeds: Sequence[tuple[TapedRows, Tensor]], inputs: Sequence[TapedRows]) -> list[Tensor | None]:
+    def backward(self, seeds: Sequence[tuple[CpuRows, Tensor]], inputs: Sequence[CpuRows]) -> list[Tensor | None]:
         for rows, gradient in seeds:
             if rows.terms is not None:
                 rows.terms.append(_padded(gradient))
@@ -159,7 +159,7 @@ class TapedOps(LayerwiseOps[TapedRows, PlainLinear]):
         self._gradients[self._rows, 4] += self._of_log_weights
         return [_total(rows.terms)[: rows.live] if rows.terms else None for rows in inputs]
 
-    def _pair_product(self, pairs: TapedRows, weights: PlainLinear) -> TapedRows:
+    def _pair_product(self, pairs: CpuRows, weights: PlainLinear) -> CpuRows:
         of_sums, of_differences = weights.affines
         both = _for_both_edges(of_sums, of_differences, pairs.values.shape[1] // 2, pairs.values)
         count, width, shape = len(self._edges.centres), both.shape[2], pairs.values.shape
@@ -171,18 +171,18 @@ class TapedOps(LayerwiseOps[TapedRows, PlainLinear]):
             return self._record(both[:, 0], count, (pairs.terms, lambda g: backward(pad(g, (0, width)))))
         return self._record(both.view(-1, width), count, (pairs.terms, backward))
 
-    def _normalized(self, x: TapedRows, norm: Norm) -> TapedRows:
+    def _normalized(self, x: CpuRows, norm: Norm) -> CpuRows:
         y, backward = (_layer_norm if norm.centred else _rms_norm)(x.values, norm.epsilon)
         return self._record(y, x.live, (x.terms, backward))
 
-    def _source(self, values: Tensor, count: int) -> TapedRows:
-        return TapedRows(values, count, [] if self._records else None)
+    def _source(self, values: Tensor, count: int) -> CpuRows:
+        return CpuRows(values, count, [] if self._records else None)
 
-    def _record(self, values: Tensor, count: int, *sources: tuple[Terms, Affine]) -> TapedRows:
+    def _record(self, values: Tensor, count: int, *sources: tuple[GradientTerms, Affine]) -> CpuRows:
         """Each source comes with the function that takes the new rows' gradient to its own."""
         needed = [(terms, function) for terms, function in sources if terms is not None]
         if not needed:
-            return TapedRows(values, count, None)
+            return CpuRows(values, count, None)
         own: list[Tensor] = []
 
         def backward() -> None:
@@ -192,7 +192,7 @@ class TapedOps(LayerwiseOps[TapedRows, PlainLinear]):
                     terms.append(function(gradient))
 
         self._tape.append(backward)
-        return TapedRows(values, count, own)
+        return CpuRows(values, count, own)
 
 
 def _for_both_edges(of_sums: Affine, of_differences: Affine, width: int, pairs: Tensor) -> Tensor:
@@ -205,7 +205,7 @@ def _turned(edges: Tensor) -> Tensor:
     return edges.unflatten(0, (-1, 2)).flip(1).flatten(0, 1)
 
 
-def _projected(rows: TapedRows, weights: Projection) -> np.ndarray:
+def _projected(rows: CpuRows, weights: Projection) -> np.ndarray:
     return rows.values.mv(weights.weight).numpy()[: rows.live].astype(np.float64) + weights.bias.item()
 
 
@@ -249,7 +249,7 @@ def _same(gradient: Tensor) -> Tensor:
     return gradient
 
 
-def _total(terms: Terms) -> Tensor:
+def _total(terms: GradientTerms) -> Tensor:
     """Empties `terms`. Never in place, since a residual's term is also another array's."""
     assert terms
     total = reduce(torch.add, terms)

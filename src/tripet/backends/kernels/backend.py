@@ -19,9 +19,9 @@ from tripet.backends.kernels.products.matrix import pad_columns
 from tripet.backends.kernels.products.multiply import probed_card
 from tripet.checkpoint.contents import Hypers
 from tripet.numerics.precisions import Precision
-from tripet.ops.weights import Buffers, Linear
+from tripet.ops.weights import Linear, WeightBuffers
 from tripet.structures.checks import Checker
-from tripet.structures.system import Checked
+from tripet.structures.system import CheckResults
 
 
 class FusedBackend:
@@ -44,7 +44,7 @@ class FusedBackend:
     def search_radius(self, reach: float, atoms: int) -> float:
         return reach + SKIN
 
-    def prepare(self, linear: Linear, precision: Precision, buffers: Buffers) -> FusedLinear:
+    def prepare(self, linear: Linear, precision: Precision, buffers: WeightBuffers) -> FusedLinear:
         return prepare(linear, precision, self._card, buffers)
 
     def prepared_bytes(self, precision: Precision) -> int:
@@ -74,7 +74,7 @@ class FusedBackend:
         )
         row_sets = RowSet(atoms, zeros(1), None), RowSet(edges, zeros(1), None)
         paired = RowOrder(*[arrays.reverse] * len(RowOrder._fields))
-        checked = Checked(*[zeros(atoms)] * len(Checked._fields))
+        checked = CheckResults(*[zeros(atoms)] * len(CheckResults._fields))
         with launches("skip"):
             yield FusedEdgeSet(
                 *row_sets, arrays, paired, checked, model.hypers, model.attention_precision, lambda *_: None

@@ -1,4 +1,4 @@
-"""Bring a step's inputs to their fixed places, and its readings to the host.
+"""Bring a step's inputs to their fixed places, and its outputs to the host.
 
 These are kernels, so a CUDA graph holds them, and a call is one launch. They learn where their data is from a table in
 pinned host memory, which a GPU can read and write directly. A copy made by torch would take a launch of its own.
@@ -36,7 +36,7 @@ def gather(system: System, published: Tensor, table: Tensor) -> None:
 
 
 def publish(on_host: Tensor, rows: Tensor, published: Tensor) -> None:
-    launch(publish_readings, ceil_div(rows.numel(), _BLOCK.value), on_host, rows, published)
+    launch(publish_outputs, ceil_div(rows.numel(), _BLOCK.value), on_host, rows, published)
 
 
 @triton.jit(do_not_specialize=["atoms", "structures"])
@@ -62,7 +62,7 @@ def gather_inputs(system, published, table, atoms, structures):
 
 
 @triton.jit
-def publish_readings(on_host, rows, published):
+def publish_outputs(on_host, rows, published):
     places = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
     live = places < tl.load(published)
     tl.store(on_host + places, tl.load(rows + places, live), live)

@@ -19,14 +19,14 @@ from tripet.checkpoint.contents import Hypers
 from tripet.errors import StructureError
 from tripet.numerics.precisions import Precision
 from tripet.numerics.torch_state import exact_arithmetic
-from tripet.ops.near import Near, pairs_within
-from tripet.ops.protocol import EdgeSet, Share
-from tripet.ops.weights import Buffers, Linear
+from tripet.ops.pair_list import PairList, pairs_within
+from tripet.ops.protocol import Domain, EdgeSet
+from tripet.ops.weights import Linear, WeightBuffers
 from tripet.structures.checks import Checker
 from tripet.structures.packing import Batch
 from tripet.structures.search import HOST_BYTES_PER_PAIR, Candidates, refuse_too_many_pairs
 from tripet.structures.skin import SkinnedList, skin_for
-from tripet.structures.system import Checked, Flag, System
+from tripet.structures.system import CheckResults, Flag, System
 
 
 class PlainBackend:
@@ -42,7 +42,7 @@ class PlainBackend:
     def search_radius(self, reach: float, atoms: int) -> float:
         return reach + skin_for(atoms)
 
-    def prepare(self, linear: Linear, precision: Precision, buffers: Buffers) -> PlainLinear:
+    def prepare(self, linear: Linear, precision: Precision, buffers: WeightBuffers) -> PlainLinear:
         return prepare(linear, precision, self.device, make_affine)
 
     def prepared_bytes(self, precision: Precision) -> int:
@@ -64,8 +64,8 @@ class PlainBackend:
     def sample(self, atoms: int, edges: int) -> Iterator[EdgeSet]:
         centres, lengths = np.arange(edges) * atoms // max(edges, 1), np.full((edges, 4), self.hypers.cutoff / 4)
         # Mirrored, so that each edge has a reverse other than itself.
-        near = Near(*map(self.for_geometry, (centres, atoms - 1 - centres, lengths[:, :3], lengths[:, 3])))
-        checked = Checked(*[torch.zeros(atoms, dtype=torch.int32, device=self.device)] * len(Checked._fields))
+        near = PairList(*map(self.for_geometry, (centres, atoms - 1 - centres, lengths[:, :3], lengths[:, 3])))
+        checked = CheckResults(*[torch.zeros(atoms, dtype=torch.int32, device=self.device)] * len(CheckResults._fields))
         # A fixed radius keeps every pair.
         yield self.edge_set(near, checked, replace(self.hypers, num_neighbors_adaptive=None), None)
 
@@ -73,8 +73,8 @@ class PlainBackend:
         """As the kind of array that the pairs and edges are made of."""
         return torch.from_numpy(values).to(self.device)
 
-    def edge_set(self, near: Near[Any], checked: Checked, hypers: Hypers, share: Share | None) -> EdgeSet:
-        return PlainEdgeSet(near, checked, hypers, self.precision, share)
+    def edge_set(self, near: PairList[Any], checked: CheckResults, hypers: Hypers, domain: Domain | None) -> EdgeSet:
+        return PlainEdgeSet(near, checked, hypers, self.precision, domain)
 
 
 class PlainNeighborList:
@@ -85,26 +85,26 @@ class PlainNeighborList:
         self._lists: dict[int, SkinnedList] = {}
         self.nbytes = 0
 
-    def pairs(self, system: System, share: Share | None = None) -> PlainPairs:
+    def pairs(self, system: System, domain: Domain | None = None) -> PlainPairs:
         backend = self._backend
         with record_function("tripet.graph"):
             batch = Batch.read(system)
-            checked, lattices, candidates = self._check_and_search(batch, share)
+            checked, lattices, candidates = self._check_and_search(batch, domain)
             self.nbytes = HOST_BYTES_PER_PAIR * len(candidates.neighbors)
             centres, neighbors = np.arange(len(lattices)).repeat(candidates.counts), candidates.neighbors.astype(int)
             arrays = batch.positions, lattices, centres, neighbors, candidates.shifts
             near = pairs_within(self._reach, *map(backend.for_geometry, arrays))
-            return PlainPairs(system, checked, near, backend.edge_set(near, checked, backend.hypers, share))
+            return PlainPairs(system, checked, near, backend.edge_set(near, checked, backend.hypers, domain))
 
     def grow(self) -> bool:
         return False
 
-    def _check_and_search(self, batch: Batch, share: Share | None) -> tuple[Checked, np.ndarray, Candidates]:
+    def _check_and_search(self, batch: Batch, domain: Domain | None) -> tuple[CheckResults, np.ndarray, Candidates]:
         """Also gives each atom's lattice."""
         count, sizes = len(batch.cells), np.diff(batch.starts)
         flags, conditions = np.zeros((2, count), np.int32)
         volumes, lattices, elements = np.zeros(count), np.zeros((count, 3, 3)), np.zeros(batch.starts[-1], np.int32)
-        own = share.atoms if share else slice(0, len(elements))
+        own = domain.atoms if domain else slice(0, len(elements))
         radius = self._backend.search_radius(self._reach, len(elements))
         old, self._lists, has_searched = self._lists, {}, False
         for index in range(count):
@@ -124,8 +124,8 @@ class PlainNeighborList:
                 continue
             self._lists[index], lattices[index], flags[index] = kept, lattice, 0
         self._backend.searches += has_searched
-        if share:
-            share.take_largest(torch.from_numpy(flags))  # A structure may be too crowded on one rank alone.
+        if domain:
+            domain.take_largest(torch.from_numpy(flags))  # A structure may be too crowded on one rank alone.
         found = [Candidates.none(size) if flags[k] else self._lists[k].candidates for k, size in enumerate(sizes)]
         candidates = Candidates(
             np.concatenate([listed.counts for listed in found]),
@@ -135,5 +135,5 @@ class PlainNeighborList:
         refuse_too_many_pairs(len(candidates.neighbors), radius)
         structures = np.repeat(np.arange(count, dtype=np.int32), sizes)
         arrays = flags, volumes, structures, elements, conditions[structures]
-        checked = Checked(*(torch.from_numpy(array).to(self._backend.device) for array in arrays))
+        checked = CheckResults(*(torch.from_numpy(array).to(self._backend.device) for array in arrays))
         return checked, lattices[structures], candidates

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from tripet.backends.plain.pairs import PlainPairs
 from tripet.ops.dispersion import SELF, SHARPNESS, STEEPNESS, Dispersion, Reach
-from tripet.ops.protocol import Share
+from tripet.ops.protocol import Domain
+from tripet.structures.output_buffer import ENERGY, FORCE, STRESS
 from tripet.structures.packing import Batch, Structure
-from tripet.structures.readings import ENERGY, FORCE, STRESS
 from tripet.structures.voigt import to_voigt
 
 _BLOCK_ATOMS = {"cpu": 96, "cuda": 1024}
@@ -34,16 +34,16 @@ class PlainDispersion:
     bytes_per_atom = 512
 
     @torch.no_grad()
-    def add_to(self, table: Tensor, pairs: PlainPairs, share: Share | None) -> None:
+    def add_to(self, per_atom: Tensor, pairs: PlainPairs, domain: Domain | None) -> None:
         batch = Batch.read(pairs.system)
         for index, flags in enumerate(pairs.checked.flags.tolist()):
             structure, start = batch.structure(index), int(batch.starts[index])
             if len(structure.numbers) and not flags:
-                blocks = _Blocks(structure, start, self.constants.pair_reach.length, table.device, share)
+                blocks = _Blocks(structure, start, self.constants.pair_reach.length, per_atom.device, domain)
                 atoms = start + blocks.order
-                table[atoms, : STRESS.stop] += self._rows(blocks, pairs.checked.element_rows[atoms].long(), share)
+                per_atom[atoms, : STRESS.stop] += self._rows(blocks, pairs.checked.element_rows[atoms].long(), domain)
 
-    def _rows(self, blocks: "_Blocks", elements: Tensor, share: Share | None) -> Tensor:
+    def _rows(self, blocks: "_Blocks", elements: Tensor, domain: Domain | None) -> Tensor:
         constants, (s6, s8, a1, a2) = self.constants, self.constants.damping
         radii, rows = constants.radii[elements], constants.radii.new_zeros(len(elements), STRESS.stop)
         counts, by_count = radii.new_zeros(2, len(elements))
@@ -51,8 +51,8 @@ class PlainDispersion:
             counted, _ = _counted(near, radii)
             counted = counted.mul_(near.fade).sum(2)
             near.add_to_ends(counts, counted, counted)
-        if share:
-            share.add_up(counts)
+        if domain:
+            domain.add_up(counts)
 
         weights = _weights_and_slopes(counts, constants.reference_counts[elements])
         kinds, kind_of = elements.unique(return_inverse=True)
@@ -73,8 +73,8 @@ class PlainDispersion:
             near.add_to_ends(rows[:, ENERGY], *[by_c6 * c6[0, 0] / 2] * 2)
             near.add_to_ends(by_count, by_c6 * c6[1, 0], by_c6 * c6[0, 1])
             near.add_forces_and_virials(rows, c6[0, 0], slopes)
-        if share:
-            share.add_up(by_count)
+        if domain:
+            domain.add_up(by_count)
 
         for near in blocks.within(constants.counting_reach):
             counted, ratios = _counted(near, radii)
@@ -145,7 +145,7 @@ class _Blocks:
     """One structure's atoms, wrapped about the first, and in an `order` that keeps each block together."""
 
     def __init__(
-        self, structure: Structure, start: int, reach: float, device: torch.device, share: Share | None
+        self, structure: Structure, start: int, reach: float, device: torch.device, domain: Domain | None
     ) -> None:
         lattice = structure.cell * structure.periodic[:, None]
         self._lattice = np.asarray(minkowski_reduce(lattice, structure.periodic)[0])
@@ -153,16 +153,16 @@ class _Blocks:
         positions = positions - np.round(positions @ self._duals) @ self._lattice
         # One rank decides, since machines that round differently might cut differently.
         places = np.zeros(len(positions), np.int64)
-        if not share or share.leads:
+        if not domain or domain.leads:
             halves = _halved(positions, np.arange(len(positions)), _BLOCK_ATOMS[device.type], 2 * reach)
             for place, block in enumerate(halves):
                 places[block] = place
-        if share:
-            share.add_up(torch.from_numpy(places))
+        if domain:
+            domain.add_up(torch.from_numpy(places))
         order, ends = places.argsort(kind="stable"), np.bincount(places).cumsum().tolist()
         self._atoms = [slice(*bounds) for bounds in pairwise([0, *ends])]
         positions, firsts = positions[order], [block.start for block in self._atoms]
-        self._is_own = [not share or share.atoms.start <= start + first < share.atoms.stop for first in firsts]
+        self._is_own = [not domain or domain.atoms.start <= start + first < domain.atoms.stop for first in firsts]
         lows, highs = np.minimum.reduceat(positions, firsts), np.maximum.reduceat(positions, firsts)
         self._centres, self._halves = (highs + lows) / 2, (highs - lows) / 2
         self.order, self._positions = (torch.from_numpy(array).to(device) for array in (order, positions))

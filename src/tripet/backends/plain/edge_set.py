@@ -7,21 +7,21 @@ from tripet.backends.plain.ops import PlainOps, storage_dtype
 from tripet.checkpoint.contents import Hypers
 from tripet.numerics.precisions import Precision
 from tripet.ops.edges import Edges, keys_of, select_edges
-from tripet.ops.near import Near, add_by_autograd
-from tripet.ops.protocol import Part, Share
-from tripet.structures.readings import ENERGY
-from tripet.structures.system import Checked
+from tripet.ops.pair_list import PairList, add_by_autograd
+from tripet.ops.protocol import Domain, Part
+from tripet.structures.output_buffer import ENERGY
+from tripet.structures.system import CheckResults
 
 
 class PlainEdgeSet:
     """See `EdgeSet`. The network's gradient stops at the edges, so parts can be differentiated one at a time."""
 
     def __init__(
-        self, near: Near[Tensor], checked: Checked, hypers: Hypers, precision: Precision, share: Share | None
+        self, near: PairList[Tensor], checked: CheckResults, hypers: Hypers, precision: Precision, domain: Domain | None
     ) -> None:
         self._near, self._token_width, self._precision = near.differentiable(), hypers.d_pet, precision
         self._elements, self._conditions = checked.element_rows.long(), checked.condition_rows.long()
-        self._edges = edges = select_edges(self._near, len(self._elements), hypers, share)
+        self._edges = edges = select_edges(self._near, len(self._elements), hypers, domain)
         self._energies = edges.geometry.new_zeros(len(self._elements))
         self._gradients = torch.zeros_like(edges.geometry), torch.zeros_like(edges.log_weights)
         self.starts = torch.searchsorted(edges.centres, torch.arange(len(self._elements) + 1).to(edges.centres))
@@ -38,9 +38,9 @@ class PlainEdgeSet:
     def new_edge_rows(self, count: int) -> Tensor:
         return self._energies.new_zeros(count, self._token_width, dtype=storage_dtype(self._precision))
 
-    def add_to(self, table: Tensor) -> None:
-        table[:, ENERGY] += self._energies
+    def add_to(self, per_atom: Tensor) -> None:
+        per_atom[:, ENERGY] += self._energies
         of_geometry, of_log_weights = self._gradients
         # One number, because giving autograd the gradients themselves makes torch import SymPy, which takes 0.3 s.
         total = self._edges.geometry.flatten().dot(of_geometry.flatten()) + self._edges.log_weights.dot(of_log_weights)
-        add_by_autograd(table, self._near, total)
+        add_by_autograd(per_atom, self._near, total)

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from tripet.backends.plain.pairs import PlainPairs
 from tripet.ops.indexing import sum_into
-from tripet.ops.near import add_by_autograd
+from tripet.ops.pair_list import add_by_autograd
 from tripet.ops.zbl import screening
-from tripet.structures.readings import ENERGY
+from tripet.structures.output_buffer import ENERGY
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,11 @@ class PlainZbl:
     constants: Tensor
     reach: float
 
-    def add_to(self, table: Tensor, pairs: PlainPairs) -> None:
+    def add_to(self, per_atom: Tensor, pairs: PlainPairs) -> None:
         near, elements = pairs.near.differentiable(), pairs.checked.element_rows.long()
         energies = _energies(self.constants[elements[near.centres], elements[near.neighbors]], near.distances)
-        table[:, ENERGY] += sum_into(len(table), near.centres, energies.detach())
-        add_by_autograd(table, near, energies.sum())
+        per_atom[:, ENERGY] += sum_into(len(per_atom), near.centres, energies.detach())
+        add_by_autograd(per_atom, near, energies.sum())
 
 
 def _energies(constants: Tensor, distances: Tensor) -> Tensor:

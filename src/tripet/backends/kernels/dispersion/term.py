@@ -18,15 +18,15 @@ from tripet.backends.kernels.geometry.pairs import FusedPairs
 from tripet.backends.kernels.launch import ceil_div, launch
 from tripet.backends.kernels.primitives import INTERPRETED
 from tripet.ops import dispersion
-from tripet.ops.protocol import Share
-from tripet.structures import readings
+from tripet.ops.protocol import Domain
+from tripet.structures import output_buffer
 
 _STEEPNESS, _SHARPNESS = tl.constexpr(dispersion.STEEPNESS), tl.constexpr(dispersion.SHARPNESS)
 _BINARY_STEEPNESS = tl.constexpr(dispersion.STEEPNESS * math.log2(math.e))
 _REFERENCES = tl.constexpr(7)
 _ELEMENT_LANES = tl.constexpr(128)
-_COLUMNS, _FIRST_STRESS = tl.constexpr(readings.COLUMNS), tl.constexpr(readings.STRESS.start)
-_BY_COUNT = tl.constexpr(readings.STRESS.stop)
+_COLUMNS, _FIRST_STRESS = tl.constexpr(output_buffer.COLUMNS), tl.constexpr(output_buffer.STRESS.start)
+_BY_COUNT = tl.constexpr(output_buffer.STRESS.stop)
 """A walk's sums are a row of the table, then dE/dCN."""
 
 _SUMS = tl.constexpr(_BY_COUNT + 1)
@@ -34,7 +34,7 @@ _SLOTS = tl.constexpr(16)
 """That a program takes between the walks."""
 
 
-class Weighed(NamedTuple):
+class ReferenceWeights(NamedTuple):
     """By slot, in FP32. A kind is an element's place among those that the system has."""
 
     weights: Any
@@ -57,17 +57,17 @@ class FusedDispersion:
         words = QUEUE.value * ENTRY.value + len(self.constants.radii) * RECORD.value
         return 4 * words + 8 * TILE.value * (_SUMS.value + 2) + 256
 
-    def add_to(self, table: Tensor, pairs: FusedPairs, share: Share | None) -> None:
-        constants, atoms, rows = self.constants, len(table), pairs.listed.element_rows
-        tiles = make_tiles(pairs, constants.radii, share)
+    def add_to(self, per_atom: Tensor, pairs: FusedPairs, domain: Domain | None) -> None:
+        constants, atoms, rows = self.constants, len(per_atom), pairs.listed.element_rows
+        tiles = make_tiles(pairs, constants.radii, domain)
         queues, is_present = rows.new_empty(atoms, QUEUE.value, ENTRY.value), rows.new_zeros(_ELEMENT_LANES.value)
-        counts, subtotals = table.new_zeros(atoms, TILE.value), table.new_zeros(atoms, TILE.value, _SUMS.value)
+        counts, subtotals = per_atom.new_zeros(atoms, TILE.value), per_atom.new_zeros(atoms, TILE.value, _SUMS.value)
         launch(count_neighbors, atoms, counts, is_present, tiles, queues, constants.counting_reach, rows)
-        if share:
-            share.add_up(counts)
+        if domain:
+            domain.add_up(counts)
 
         slots, elements, floats = len(tiles.records), len(constants.radii), tiles.records.new_empty
-        weighed = Weighed(
+        weighed = ReferenceWeights(
             weights=floats(atoms, 2, RECORD.value),
             kinds=rows.new_empty(atoms),
             kind_count=rows.new_empty(1),
@@ -77,12 +77,12 @@ class FusedDispersion:
         launch(weigh_references, groups, weighed, tiles, counts, is_present, rows, *tables, elements, atoms)
         launch(sum_pairs, atoms, subtotals, tiles, queues, constants.pair_reach, weighed, constants.damping)
         by_count = subtotals[:, :, _BY_COUNT.value].contiguous()
-        if share:
-            share.add_up(by_count)
+        if domain:
+            domain.add_up(by_count)
 
         launch(note_count_gradients, groups, tiles, by_count, atoms, num_warps=1)
         launch(sum_counting_forces, atoms, subtotals, tiles, queues, constants.counting_reach)
-        launch(add_dispersion, groups, table, tiles, subtotals, atoms)
+        launch(add_dispersion, groups, per_atom, tiles, subtotals, atoms)
 
 
 @triton.jit
@@ -207,12 +207,12 @@ def _pull_through_counts(sums, own, pair):
 
 
 @triton.jit(do_not_specialize=["atom_room"])
-def add_dispersion(table, tiles, subtotals, atom_room):
+def add_dispersion(per_atom, tiles, subtotals, atom_room):
     slots, columns = tl.program_id(0) * _SLOTS + tl.arange(0, _SLOTS)[:, None], tl.arange(0, 16)[None, :]
     live = (slots < atom_room) & (columns < _BY_COUNT)
     # The walks left out these factors: an atom's half of the energy, and the 2 r of dr²/dr.
     factors = tl.where(columns == 0, 0.5, tl.where(columns < _FIRST_STRESS, 2.0, 1.0))
-    at = table + tl.load(tiles.atoms + slots, slots < atom_room, 0) * _COLUMNS + columns
+    at = per_atom + tl.load(tiles.atoms + slots, slots < atom_room, 0) * _COLUMNS + columns
     tl.store(at, tl.load(at, live) + factors * sum_subtotals(subtotals + columns, slots, live, _SUMS), live)
 
 

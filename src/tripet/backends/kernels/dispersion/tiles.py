@@ -25,7 +25,7 @@ from tripet.backends.kernels.geometry.pairs import FusedPairs
 from tripet.backends.kernels.geometry.search import MAX_NEIGHBORS
 from tripet.backends.kernels.launch import ceil_div, launch
 from tripet.backends.kernels.primitives import INTERPRETED
-from tripet.ops.protocol import Share
+from tripet.ops.protocol import Domain
 
 TILE = tl.constexpr(8)
 """Atoms. In water, tiles of 8 bring 1.7 times the pairs that are within D3's reach."""
@@ -68,7 +68,7 @@ class Tiles(NamedTuple):
     block_boxes: Any
 
 
-def make_tiles(pairs: FusedPairs, radii: Tensor, share: Share | None) -> Tiles:
+def make_tiles(pairs: FusedPairs, radii: Tensor, domain: Domain | None) -> Tiles:
     """`radii` are by element row."""
     system, listed, count = pairs.system, pairs.listed, len(pairs.system.positions)
     wrapped, keys = torch.empty_like(system.positions), listed.counts.new_empty(count, dtype=torch.int64)
@@ -88,12 +88,12 @@ def make_tiles(pairs: FusedPairs, radii: Tensor, share: Share | None) -> Tiles:
     checks = pairs.checked.flags, pairs.searched.most
     launch(place_on_curve, ceil_div(count, LANES.value), keys, wrapped, tiles, system, listed, *checks, count)
     tiles = tiles._replace(atoms=keys.argsort(stable=True))
-    if share:
+    if domain:
         # One rank decides the order, since cards that round differently might not agree on it.
-        share.add_up(tiles.atoms.mul_(share.leads))
+        domain.add_up(tiles.atoms.mul_(domain.leads))
         slots = torch.arange(count, device=keys.device)
         firsts = slots - (slots - system.starts[listed.structures]) % TILE.value
-        tiles = tiles._replace(is_own=is_sound * (share.atoms.start <= firsts) * (firsts < share.atoms.stop))
+        tiles = tiles._replace(is_own=is_sound * (domain.atoms.start <= firsts) * (firsts < domain.atoms.stop))
     launch(fill_tiles, count, tiles, wrapped, radii, listed.element_rows)
     return tiles
 

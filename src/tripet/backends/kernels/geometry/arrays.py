@@ -14,11 +14,11 @@ BLOCK = tl.constexpr(256)
 # Places in `settings`.
 REACH, SEARCH_RADIUS, CUTOFF, CUTOFF_WIDTH, ADAPTIVE_WIDTH, WANTED_NEIGHBORS = map(tl.constexpr, range(6))
 
-# Places in `Searched.demand`.
+# Places in `SearchState.demand`.
 MOST_CANDIDATES, EDGE_COUNT = map(tl.constexpr, range(2))
 
 
-class Listed(NamedTuple):
+class CandidateArrays(NamedTuple):
     """The atoms and their candidates. Each has `room` from its `first_candidate`, sorted by (neighbour, shift).
 
     Arrays over structures have one more row, a flagged structure that owns the spare atoms.
@@ -39,7 +39,7 @@ class Listed(NamedTuple):
     """With ranks, the first atom that has candidates here, and the end of them. None compiles to nothing."""
 
 
-class Searched(NamedTuple):
+class SearchState(NamedTuple):
     """What the last search of each structure saw. The skin test compares with it."""
 
     positions: Any
@@ -58,7 +58,7 @@ class Searched(NamedTuple):
     """The number of steps that have searched, and whether this one does."""
 
 
-class Near(NamedTuple):
+class PairArrays(NamedTuple):
     """Each atom's candidates within reach, packed to the front of its range, so that no sum depends on the skin."""
 
     counts: Any
@@ -90,7 +90,7 @@ class RowOrder(NamedTuple):
     row_edges: Any = None
 
 
-class Totals(NamedTuple):
+class NetworkTotals(NamedTuple):
     """What the network's kernels add up for the force kernels."""
 
     node_energies: Any

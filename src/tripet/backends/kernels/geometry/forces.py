@@ -8,17 +8,17 @@ import triton.language as tl
 
 from tripet.backends.kernels.geometry.arrays import BLOCK, near_range, pair_vectors
 from tripet.backends.kernels.geometry.radii import radius_slopes
-from tripet.structures import readings, search
+from tripet.structures import output_buffer, search
 
-_COLUMNS = tl.constexpr(readings.COLUMNS)
-_SUMS = tl.constexpr(readings.STRESS.stop)
+_COLUMNS = tl.constexpr(output_buffer.COLUMNS)
+_SUMS = tl.constexpr(output_buffer.STRESS.stop)
 _EDGE_BLOCK = tl.constexpr(32)
 _COINCIDENT = tl.constexpr(search.COINCIDENT_DISTANCE)
 
 
 @triton.jit
-def sum_edges(table, radius_gradients, edges, totals, HEADS: tl.constexpr):
-    """Add the network's energies and gradients to `table`, and find dE/dR of each atom's radius."""
+def sum_edges(per_atom, radius_gradients, edges, totals, HEADS: tl.constexpr):
+    """Add the network's energies and gradients to `per_atom`, and find dE/dR of each atom's radius."""
     atom = tl.program_id(0)
     sums = zero_sums(_EDGE_BLOCK)
     by_radius = tl.zeros((_EDGE_BLOCK,), tl.float64)
@@ -42,11 +42,11 @@ def sum_edges(table, radius_gradients, edges, totals, HEADS: tl.constexpr):
         pull = out_x - back_x + radial * x, out_y - back_y + radial * y, out_z - back_z + radial * z
         sums = accumulate(sums, energies, (x, y, z), pull)
     tl.store(radius_gradients + atom, tl.sum(by_radius, 0))
-    add_to_row(table, atom, sums, tl.load(totals.node_energies + atom))
+    add_to_row(per_atom, atom, sums, tl.load(totals.node_energies + atom))
 
 
 @triton.jit
-def sum_near_pairs(table, radius_gradients, listed, near, METHOD: tl.constexpr, PROBES: tl.constexpr):
+def sum_near_pairs(per_atom, radius_gradients, listed, near, METHOD: tl.constexpr, PROBES: tl.constexpr):
     """Add the forces that act through the adaptive radii, and NaN where two atoms are at one point."""
     atom = tl.program_id(0)
     sums = zero_sums(BLOCK)
@@ -60,7 +60,7 @@ def sum_near_pairs(table, radius_gradients, listed, near, METHOD: tl.constexpr, 
             slopes = tl.load(radius_gradients + atom) * own + tl.load(radius_gradients + neighbors) * theirs
         radial = tl.where(live, tl.where(distances < _COINCIDENT, float("nan"), slopes / distances), 0.0)
         sums = accumulate(sums, 0.0, vectors, [radial * along for along in vectors])
-    add_to_row(table, atom, sums, 0.0)
+    add_to_row(per_atom, atom, sums, 0.0)
 
 
 @triton.jit
@@ -99,12 +99,12 @@ def accumulate(sums, energies, vectors, forces):
 
 
 @triton.jit
-def add_to_row(table, atom, sums, own_energy):
+def add_to_row(per_atom, atom, sums, own_energy):
     columns = tl.arange(0, 16)
     row = tl.where(columns == 0, own_energy, tl.zeros((16,), tl.float64))
     for column in tl.static_range(_SUMS):
         row += tl.where(columns == column, tl.sum(sums[column], 0), 0.0)
-    at = table + atom * _COLUMNS + columns
+    at = per_atom + atom * _COLUMNS + columns
     tl.store(at, tl.load(at, columns < _SUMS) + row, columns < _SUMS)
 
 

@@ -5,14 +5,14 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from tripet.backends.kernels.geometry import search
-from tripet.backends.kernels.geometry.arrays import EDGE_COUNT, MOST_CANDIDATES, Listed, Searched, warps_for
+from tripet.backends.kernels.geometry.arrays import EDGE_COUNT, MOST_CANDIDATES, CandidateArrays, SearchState, warps_for
 from tripet.backends.kernels.geometry.pairs import FusedPairs, ModelOnCard
 from tripet.backends.kernels.geometry.survey import survey
 from tripet.backends.kernels.launch import launch
-from tripet.ops.protocol import Share
+from tripet.ops.protocol import Domain
 from tripet.structures.capacities import round_up
 from tripet.structures.search import MAX_NEIGHBORS, refuse_too_many_pairs
-from tripet.structures.system import Checked, System
+from tripet.structures.system import CheckResults, System
 
 SKIN = 0.5
 """In Å. A search costs little on a GPU, and every candidate costs a distance at every step."""
@@ -37,8 +37,8 @@ class FusedNeighborList:
         lengths = reach, self._radius, hypers.cutoff, hypers.cutoff_width, hypers.cutoff_width_adaptive
         settings = torch.tensor([*lengths, hypers.num_neighbors_adaptive or 0], dtype=torch.float64, device=device)
         integers, doubles, rows = tally.new_zeros, settings.new_zeros, structures + 1
-        self._checked = Checked(integers(rows), doubles(rows), integers(atoms), integers(atoms), integers(atoms))
-        self._searched = Searched(
+        self._checked = CheckResults(integers(rows), doubles(rows), integers(atoms), integers(atoms), integers(atoms))
+        self._searched = SearchState(
             positions=doubles(atoms, 3),
             lattices=doubles(rows, 9),
             duals=doubles(rows, 9),
@@ -49,7 +49,7 @@ class FusedNeighborList:
             tally=tally,
         )
         by_atom = self._checked.structures, self._checked.element_rows, integers(atoms)
-        self._listed = Listed(None, integers(1), doubles(rows, 9), *by_atom, None, None, 0, settings)
+        self._listed = CandidateArrays(None, integers(1), doubles(rows, 9), *by_atom, None, None, 0, settings)
         self._make_room(min(_DIAMOND, _FREE_CANDIDATES // atoms))
         self.edge_demand = 0
         """The most edges that a step had no room for, as of the last `grow`."""
@@ -58,9 +58,9 @@ class FusedNeighborList:
     def nbytes(self) -> int:
         return self._centres * self._listed.room * _BYTES_PER_CANDIDATE
 
-    def pairs(self, system: System, share: Share | None = None) -> FusedPairs:
-        if share:
-            self._keep_to(share)
+    def pairs(self, system: System, domain: Domain | None = None) -> FusedPairs:
+        if domain:
+            self._keep_to(domain)
         model, atoms, searched = self._model, self._atoms, self._searched
         listed, hypers = self._listed._replace(positions=system.positions), model.hypers
         conditions = hypers.max_charge, hypers.max_spin_multiplicity * hypers.system_conditioning
@@ -76,9 +76,9 @@ class FusedNeighborList:
                 launch(search.fill_bins, atoms, system, listed, searched, bins, num_warps=1)
                 launch(search.search_bins, atoms, system, listed, searched, bins, num_warps=1)
                 del bins
-            if share:
-                share.take_largest(searched.most)
-            return FusedPairs(model, system, self._checked, listed, searched, share)
+            if domain:
+                domain.take_largest(searched.most)
+            return FusedPairs(model, system, self._checked, listed, searched, domain)
 
     def grow(self) -> bool:
         demand = self._searched.demand.tolist()
@@ -96,9 +96,9 @@ class FusedNeighborList:
         if other._listed.room > self._listed.room:
             self._make_room(other._listed.room)
 
-    def _keep_to(self, share: Share) -> None:
-        if share.atoms != self._own:
-            self._centres, self._own, counts = share.most_atoms, share.atoms, self._listed.counts.zero_()
+    def _keep_to(self, domain: Domain) -> None:
+        if domain.atoms != self._own:
+            self._centres, self._own, counts = domain.most_atoms, domain.atoms, self._listed.counts.zero_()
             self._listed = self._listed._replace(own=counts.new_tensor([self._own.start, self._own.stop]))
             self._make_room(self._listed.room)
 

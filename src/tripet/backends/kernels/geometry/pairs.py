@@ -11,12 +11,12 @@ from torch import Tensor
 from tripet.backends.kernels.geometry import sums
 from tripet.backends.kernels.geometry.arrays import (
     BLOCK,
+    CandidateArrays,
     EdgeArrays,
-    Listed,
-    Near,
+    NetworkTotals,
+    PairArrays,
     RowOrder,
-    Searched,
-    Totals,
+    SearchState,
     warps_for,
 )
 from tripet.backends.kernels.geometry.edges import count_edges, fill_edges, pair_edges
@@ -27,9 +27,9 @@ from tripet.backends.kernels.network.edge_set import FusedEdgeSet
 from tripet.backends.kernels.network.rows import RowSet
 from tripet.checkpoint.contents import Hypers
 from tripet.numerics.precisions import Precision
-from tripet.ops.protocol import Share
-from tripet.structures.readings import Readings
-from tripet.structures.system import Checked, System
+from tripet.ops.protocol import Domain
+from tripet.structures.output_buffer import OutputBuffer
+from tripet.structures.system import CheckResults, System
 
 
 @dataclass(frozen=True)
@@ -50,18 +50,18 @@ class FusedPairs:
         self,
         model: ModelOnCard,
         system: System,
-        checked: Checked,
-        listed: Listed,
-        searched: Searched,
-        share: Share | None,
+        checked: CheckResults,
+        listed: CandidateArrays,
+        searched: SearchState,
+        domain: Domain | None,
     ) -> None:
-        self.system, self.listed, self._model, self.searched, self._share = system, listed, model, searched, share
+        self.system, self.listed, self._model, self.searched, self._domain = system, listed, model, searched, domain
         self.checked = checked._replace(flags=checked.flags[:-1], volumes=checked.volumes[:-1])
         hypers, atoms = model.hypers, len(system.positions)
         self._atoms, self._probes = atoms, hypers.grid_probes if hypers.radius_method == "grid" else 2
         self.warps = warps_for(atoms)
         self._integers, self._doubles = listed.counts.new_empty, listed.lattices.new_empty
-        near = self.near = Near(
+        near = self.near = PairArrays(
             counts=self._integers(atoms),
             candidates=self._integers(len(listed.neighbors)),
             distances=self._doubles(len(listed.neighbors)),
@@ -103,8 +103,8 @@ class FusedPairs:
             num_warps=self.warps,
         )
         paired = None
-        if self._share:
-            edges.reverse[:capacity] = self._share.find_reverse(edges.centres[:capacity], edges.neighbors[:capacity])
+        if self._domain:
+            edges.reverse[:capacity] = self._domain.find_reverse(edges.centres[:capacity], edges.neighbors[:capacity])
         else:
             integers = self._integers
             paired = RowOrder(integers(room), torch.empty_like(edges.geometry), integers(room), integers(room))
@@ -120,19 +120,21 @@ class FusedPairs:
         with torch.cuda.stream(stream):
             yield
 
-    def _add_forces(self, table: Tensor, edges: EdgeArrays, totals: Totals) -> None:
+    def _add_forces(self, per_atom: Tensor, edges: EdgeArrays, totals: NetworkTotals) -> None:
         if stream := self._model.side_stream:
             torch.cuda.current_stream().wait_stream(stream)
         hypers, atoms, by_radius = self._model.hypers, self._atoms, self._doubles(self._atoms)
-        if share := self._share:
+        if domain := self._domain:
             own = self.count_edges()
-            totals = Totals(totals.node_energies, *(_with_copies(by_edge[:own], share) for by_edge in totals[1:]))
-        launch(sum_edges, atoms, table, by_radius, edges, totals, hypers.num_heads, num_warps=1)
+            totals = NetworkTotals(
+                totals.node_energies, *(_with_copies(by_edge[:own], domain) for by_edge in totals[1:])
+            )
+        launch(sum_edges, atoms, per_atom, by_radius, edges, totals, hypers.num_heads, num_warps=1)
         self._take_from_owners(by_radius)
         launch(
             sum_near_pairs,
             atoms,
-            table,
+            per_atom,
             by_radius,
             self.listed,
             self.near,
@@ -142,8 +144,8 @@ class FusedPairs:
         )
 
     def _take_from_owners(self, of_radii: Tensor) -> None:
-        if self._share and self._model.hypers.radius_method != "fixed":
-            self._share.take_from_owners(of_radii)
+        if self._domain and self._model.hypers.radius_method != "fixed":
+            self._domain.take_from_owners(of_radii)
 
     def sum_by_structure(self, values: Tensor) -> Tensor:
         out = self._doubles(len(self.system.cells), values.shape[1])
@@ -151,14 +153,14 @@ class FusedPairs:
         launch(sums.sum_by_structure, programs, out, values.contiguous(), self.system.starts, out.shape[1], num_warps=8)
         return out
 
-    def finish(self, readings: Readings, divisors: Tensor) -> None:
+    def finish(self, buffer: OutputBuffer, divisors: Tensor) -> None:
         starts, checked = self.system.starts, self.checked
-        arrays = readings.rows, readings.table, divisors, starts, checked.flags, checked.volumes, self.searched
+        arrays = buffer.rows, buffer.per_atom, divisors, starts, checked.flags, checked.volumes, self.searched
         counts = self._ends, self.live_edges, self.listed.room, self._atoms
         launch(sums.finish_structures, len(starts), *arrays, *counts, num_warps=8)
 
 
-def _with_copies(by_edge: Tensor, share: Share) -> Tensor:
-    rows = torch.cat([by_edge, by_edge.new_empty(share.copies, *by_edge.shape[1:])])
-    share.fill_copies(rows)
+def _with_copies(by_edge: Tensor, domain: Domain) -> Tensor:
+    rows = torch.cat([by_edge, by_edge.new_empty(domain.copies, *by_edge.shape[1:])])
+    domain.fill_copies(rows)
     return rows

@@ -4,13 +4,15 @@ import triton
 import triton.language as tl
 
 from tripet.backends.kernels.geometry.search import MAX_NEIGHBORS
-from tripet.structures import readings
+from tripet.structures import output_buffer
 from tripet.structures.system import Flag
 
 COLUMN_BLOCK = tl.constexpr(16)
 _ROWS = tl.constexpr(256)
-_COLUMNS, _UNCERTAINTY = tl.constexpr(readings.COLUMNS), tl.constexpr(readings.UNCERTAINTY)
-_FLAGS, _VOLUME, _FIRST_STRESS = map(tl.constexpr, (readings.FLAGS, readings.VOLUME, readings.STRESS.start))
+_COLUMNS, _UNCERTAINTY = tl.constexpr(output_buffer.COLUMNS), tl.constexpr(output_buffer.UNCERTAINTY)
+_FLAGS, _VOLUME, _FIRST_STRESS = map(
+    tl.constexpr, (output_buffer.FLAGS, output_buffer.VOLUME, output_buffer.STRESS.start)
+)
 _CROWDED, _NOT_FINITE, _OVERFLOW = (tl.constexpr(flag.value) for flag in (Flag.CROWDED, Flag.NOT_FINITE, Flag.OVERFLOW))
 
 
@@ -29,14 +31,14 @@ def sum_by_structure(out, values, starts, width):
 
 
 @triton.jit(do_not_specialize=["atom_room"])
-def finish_structures(rows, table, divisors, starts, flags, volumes, searched, ends, live_edges, room, atom_room):
+def finish_structures(rows, per_atom, divisors, starts, flags, volumes, searched, ends, live_edges, room, atom_room):
     """See `Pairs.finish`. One program per structure, and one that clears the spare atoms' rows."""
     structure, columns = tl.program_id(0), tl.arange(0, COLUMN_BLOCK)
     start = tl.load(starts + structure)
     if structure == tl.num_programs(0) - 1:
         for first in range(start * _COLUMNS, atom_room * _COLUMNS, 1024):
             spare = first + tl.arange(0, 1024)
-            tl.store(table + spare, 0.0, spare < atom_room * _COLUMNS)
+            tl.store(per_atom + spare, 0.0, spare < atom_room * _COLUMNS)
         tally = tl.load(searched.tally) + tl.load(searched.tally + 1)
         tl.debug_barrier()
         tl.store(searched.tally + tl.arange(0, 2), tl.where(tl.arange(0, 2) == 0, tally, 0))
@@ -47,7 +49,7 @@ def finish_structures(rows, table, divisors, starts, flags, volumes, searched, e
         sums = tl.zeros((_ROWS, COLUMN_BLOCK), tl.float64)
         for first in range(start, end, _ROWS):
             atoms = first + tl.arange(0, _ROWS)[:, None]
-            at, live = table + atoms * _COLUMNS + columns[None, :], (atoms < end) & (columns < _COLUMNS)[None, :]
+            at, live = per_atom + atoms * _COLUMNS + columns[None, :], (atoms < end) & (columns < _COLUMNS)[None, :]
             values = tl.load(at, live, 0.0) * factors
             tl.store(at, values, live & is_stress[None, :])
             sums += values

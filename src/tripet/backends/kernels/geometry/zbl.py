@@ -23,11 +23,11 @@ class FusedZbl:
     constants: Tensor
     reach: float
 
-    def add_to(self, table: Tensor, pairs: FusedPairs) -> None:
+    def add_to(self, per_atom: Tensor, pairs: FusedPairs) -> None:
         launch(
             add_zbl,
-            len(table),
-            table,
+            len(per_atom),
+            per_atom,
             pairs.listed,
             pairs.near,
             self.constants,
@@ -37,7 +37,7 @@ class FusedZbl:
 
 
 @triton.jit(do_not_specialize=["elements"])
-def add_zbl(table, listed, near, constants, elements):
+def add_zbl(per_atom, listed, near, constants, elements):
     atom, sums = tl.program_id(0), zero_sums(BLOCK)
     start, end = near_range(listed, near, atom)
     for first in range(start, end, BLOCK):
@@ -46,7 +46,7 @@ def add_zbl(table, listed, near, constants, elements):
         energies, slopes = _zbl(constants + 6 * kinds, distances)
         radial = tl.where(live, slopes / distances, 0.0)
         sums = accumulate(sums, tl.where(live, energies / 2, 0.0), vectors, [radial * along for along in vectors])
-    add_to_row(table, atom, sums, 0.0)
+    add_to_row(per_atom, atom, sums, 0.0)
 
 
 @triton.jit

@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tripet.backends.kernels.geometry.arrays import EdgeArrays, RowOrder, Totals
+from tripet.backends.kernels.geometry.arrays import EdgeArrays, NetworkTotals, RowOrder
 from tripet.backends.kernels.launch import Card, ceil_div
-from tripet.backends.kernels.network.layer import Step
+from tripet.backends.kernels.network.linear import PassContext
 from tripet.backends.kernels.network.ops import FusedOps
 from tripet.backends.kernels.network.rows import RowSet
 from tripet.backends.kernels.products.matrix import padded
@@ -18,7 +18,7 @@ from tripet.numerics.precisions import Precision
 from tripet.ops.protocol import Part
 from tripet.ops.weights import Key
 from tripet.structures.capacities import atom_capacity
-from tripet.structures.system import Checked
+from tripet.structures.system import CheckResults
 
 
 class FusedEdgeSet:
@@ -30,10 +30,10 @@ class FusedEdgeSet:
         edges: RowSet,
         arrays: EdgeArrays,
         paired: RowOrder | None,
-        checked: Checked,
+        checked: CheckResults,
         hypers: Hypers,
         attention_precision: Precision,
-        add_forces: Callable[[Tensor, EdgeArrays, Totals], None],
+        add_forces: Callable[[Tensor, EdgeArrays, NetworkTotals], None],
     ) -> None:
         self._nodes, self._edges, self._arrays, self._paired, self._checked = nodes, edges, arrays, paired, checked
         self._hypers, self._precision, self._add_forces = hypers, attention_precision, add_forces
@@ -53,7 +53,7 @@ class FusedEdgeSet:
                     for name in ("neighbor_elements", "geometry", "log_weights")
                 },
             )
-            totals = Totals(totals.node_energies[atoms], *(by_edge[rows.start :] for by_edge in totals[1:]))
+            totals = NetworkTotals(totals.node_energies[atoms], *(by_edge[rows.start :] for by_edge in totals[1:]))
             elements, conditions = elements[atoms].clone(), conditions[atoms].clone()
             nodes = RowSet(len(elements), elements.new_full((1,), len(elements)), None)
             edges = RowSet(rows.stop - rows.start, arrays.starts[-1:].clone(), None)
@@ -71,23 +71,23 @@ class FusedEdgeSet:
         # The nodes' stream has priority, so its kernels, started early, would sit where the edges' could be working.
         has_room = leaves_card_idle(edges.expected_rows, self._hypers.d_pet, Card.of(arrays.starts.device))
         nodes = replace(nodes, expected_rows=expected, starts_early=has_room or not nodes.stream)
-        step = Step(order, totals, torch.is_grad_enabled() and not by_weights, [] if by_weights else None)
-        return FusedOps(nodes, edges, arrays, keys, step, self._hypers, self._precision)
+        context = PassContext(order, totals, torch.is_grad_enabled() and not by_weights, [] if by_weights else None)
+        return FusedOps(nodes, edges, arrays, keys, context, self._hypers, self._precision)
 
     def new_edge_rows(self, count: int) -> Tensor:
         return self._arrays.geometry.new_zeros(count, padded(self._hypers.d_pet))
 
-    def add_to(self, table: Tensor) -> None:
+    def add_to(self, per_atom: Tensor) -> None:
         if self._nodes.stream:
             torch.cuda.current_stream().wait_stream(self._nodes.stream)
-        self._add_forces(table, self._arrays, self._totals)
+        self._add_forces(per_atom, self._arrays, self._totals)
 
 
-def _zero_totals(atoms: int, edges: int, heads: int, device: torch.device) -> Totals:
+def _zero_totals(atoms: int, edges: int, heads: int, device: torch.device) -> NetworkTotals:
     # One buffer, so one launch clears it. Sizes are multiples of 16 bytes, to keep each array aligned.
     atoms, edges = ceil_div(atoms, 4) * 4, ceil_div(edges, 4) * 4
     sizes = [2 * atoms, 2 * edges, 4 * edges, heads * edges]
     nodes, energies, geometry, weights = torch.zeros(sum(sizes), dtype=torch.float32, device=device).split(sizes)
-    return Totals(
+    return NetworkTotals(
         nodes.view(torch.float64), energies.view(torch.float64), geometry.view(-1, 4), weights.view(-1, heads)
     )

@@ -40,14 +40,14 @@ class RowSet:
             return torch.empty(self.capacity, columns, dtype=torch.float32, device=self.live_rows.device)
 
 
-Terms = list[Tensor] | None
+GradientTerms = list[Tensor] | None
 """What has been gathered of some rows' gradient, to be added up. None if no gradient is wanted for them."""
 
 
 class FusedRows(NamedTuple):
     data: Tensor
     row_set: RowSet
-    source: Terms
+    source: GradientTerms
     """Records keep only this, so `data` is freed unless a gradient needs it."""
     width: int
 

@@ -12,7 +12,7 @@ from tripet.backends.kernels.products.epilogue import HALF_RUN, Form
 from tripet.backends.kernels.products.matrix import Matrix, padded
 from tripet.backends.kernels.products.multiply import split_matrix
 from tripet.numerics.precisions import K_BLOCK, Precision
-from tripet.ops.weights import LAYER_NORM_EPSILON, Buffers, Linear, Norm
+from tripet.ops.weights import LAYER_NORM_EPSILON, Linear, Norm, WeightBuffers
 
 
 class Matrices(NamedTuple):
@@ -38,7 +38,7 @@ class FusedLinear:
         return self.matrices[False].weight, self.bias, self.geometry
 
 
-def prepare(linear: Linear, precision: Precision, card: Card, buffers: Buffers) -> FusedLinear:
+def prepare(linear: Linear, precision: Precision, card: Card, buffers: WeightBuffers) -> FusedLinear:
     (outputs, inputs), sections = linear.weight.shape, linear.input_sections
     halves, section = 2 if linear.activation == "gated" else 1, inputs // sections
     norm = Norm(True, LAYER_NORM_EPSILON) if sections == 2 else linear.norm

@@ -19,24 +19,24 @@ FLAGS, VOLUME = 1, 2
 """A structure has these in place of a force."""
 
 
-class Readings(NamedTuple):
+class OutputBuffer(NamedTuple):
     rows: Tensor
     """The structures' rows, then the atoms'."""
     structures: int
     features: Tensor | None = None
 
     @staticmethod
-    def empty(structures: int, atoms: int, feature_width: int, device: torch.device) -> "Readings":
+    def empty(structures: int, atoms: int, feature_width: int, device: torch.device) -> "OutputBuffer":
         structures = structure_rows(structures)
         rows = torch.empty(structures + atoms, COLUMNS, dtype=torch.float64, device=device)
-        return Readings(rows, structures, rows.new_zeros(atoms, feature_width) if feature_width else None)
+        return OutputBuffer(rows, structures, rows.new_zeros(atoms, feature_width) if feature_width else None)
 
     @property
-    def by_structure(self) -> Tensor:
+    def per_structure(self) -> Tensor:
         return self.rows[: self.structures]
 
     @property
-    def table(self) -> Tensor:
+    def per_atom(self) -> Tensor:
         return self.rows[self.structures :]
 
 
@@ -45,17 +45,17 @@ def structure_rows(structures: int) -> int:
     return structures + structures % 2
 
 
-def outputs_of(by_structure: Any, table: Any, features: Any, has_uncertainty: bool) -> Outputs:
+def outputs_of(per_structure: Any, per_atom: Any, features: Any, has_uncertainty: bool) -> Outputs:
     """Views of tensors or of arrays. The flags are still float64."""
     return Outputs(
-        flags=by_structure[:, FLAGS],
-        energy=by_structure[:, ENERGY],
-        stress=by_structure[:, STRESS],
-        volumes=by_structure[:, VOLUME],
-        energies=table[:, ENERGY],
-        forces=table[:, FORCE],
-        stresses=table[:, STRESS],
-        uncertainty=by_structure[:, UNCERTAINTY] if has_uncertainty else None,
-        uncertainties=table[:, UNCERTAINTY] if has_uncertainty else None,
+        flags=per_structure[:, FLAGS],
+        energy=per_structure[:, ENERGY],
+        stress=per_structure[:, STRESS],
+        volumes=per_structure[:, VOLUME],
+        energies=per_atom[:, ENERGY],
+        forces=per_atom[:, FORCE],
+        stresses=per_atom[:, STRESS],
+        uncertainty=per_structure[:, UNCERTAINTY] if has_uncertainty else None,
+        uncertainties=per_atom[:, UNCERTAINTY] if has_uncertainty else None,
         features=features,
     )

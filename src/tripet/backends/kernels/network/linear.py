@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tripet.backends.kernels.geometry.arrays import RowOrder, Totals
+from tripet.backends.kernels.geometry.arrays import NetworkTotals, RowOrder
 from tripet.backends.kernels.network import rowwise
 from tripet.backends.kernels.network.launchers import by_row
-from tripet.backends.kernels.network.rows import FusedRows, RowSet, Terms
+from tripet.backends.kernels.network.rows import FusedRows, GradientTerms, RowSet
 from tripet.backends.kernels.network.weight_gradient import Inputs, weight_gradient
 from tripet.backends.kernels.network.weights import FusedLinear
 from tripet.backends.kernels.products.epilogue import Epilogue, Form
@@ -16,11 +16,11 @@ from tripet.backends.kernels.products.matrix import Matrix, padded
 from tripet.backends.kernels.products.multiply import multiply, tile_for
 
 
-class Step(NamedTuple):
+class PassContext(NamedTuple):
     """What all the layers of one step share."""
 
     order: RowOrder
-    totals: Totals
+    totals: NetworkTotals
     by_geometry: bool
     """Whether a backward pass to the geometry will follow."""
     weight_gradients: list[tuple[Tensor, Tensor]] | None
@@ -35,13 +35,13 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LayerRecord:
+class LinearRecord:
     """What a layer saves for its gradient, and where that gradient goes."""
 
     weights: FusedLinear
     row_set: RowSet
     form: Form
-    source: "Terms | LayerRecord"
+    source: "GradientTerms | LinearRecord"
     """The terms of the input's gradient, or the layer whose activation gave the input."""
     residuals: list[list[Tensor]]
     x: Tensor | None
@@ -49,21 +49,21 @@ class LayerRecord:
     sigmoid_argument: Tensor | None
     gated_output: Tensor | None
 
-    def backward(self, step: Step, gradient: Tensor, overlaps: Tensor | None = None) -> None:
+    def backward(self, context: PassContext, gradient: Tensor, overlaps: Tensor | None = None) -> None:
         """`gradient` is the one before the activation. A norm's gradient also needs `overlaps`; see `Epilogue`."""
         weights, row_set, source = self.weights, self.row_set, self.source
         for terms in self.residuals:
             terms.append(gradient)
-        if step.trains(*weights.tensors):
-            self._find_weight_gradients(step, gradient)
-        if weights.geometry is not None and step.by_geometry:
-            inputs = gradient, weights.geometry, step.order.row_edges
-            by_row(rowwise.geometry_backward, row_set, gradient, step.totals.geometry_gradients, *inputs)
+        if context.trains(*weights.tensors):
+            self._find_weight_gradients(context, gradient)
+        if weights.geometry is not None and context.by_geometry:
+            inputs = gradient, weights.geometry, context.order.row_edges
+            by_row(rowwise.geometry_backward, row_set, gradient, context.totals.geometry_gradients, *inputs)
         if source is None:
             return
         matrix = weights.matrices[self.form.paired].backward
-        if isinstance(source, LayerRecord):
-            return source.backward(step, *source._back_through_activation(gradient, matrix))
+        if isinstance(source, LinearRecord):
+            return source.backward(context, *source._back_through_activation(gradient, matrix))
         epilogue = Epilogue(row_set.empty(matrix.width), matrix.units, first_residual=source.pop() if source else None)
         form, norm = Form(), (0, 0.0)
         if self.form.norm:
@@ -72,18 +72,21 @@ class LayerRecord:
         _multiply(row_set, gradient, matrix, epilogue, form, norm)
         source.append(epilogue.out)
 
-    def _find_weight_gradients(self, step: Step, gradient: Tensor) -> None:
+    def _find_weight_gradients(self, context: PassContext, gradient: Tensor) -> None:
         weights, (matrix, _, weight) = self.weights, self.weights.matrices[self.form.paired]
         if self.x is not None:
             inputs, width = Inputs(self.x, self.norm_statistics), matrix.parts.shape[2]
             of_weight, of_bias = weight_gradient(self.row_set, gradient, inputs, width, self.form, matrix.precision)
-            step.add_gradient(weight, of_weight)
+            context.add_gradient(weight, of_weight)
         if weights.geometry is not None:
-            inputs, width = Inputs(keys=step.order.neighbor_elements, geometry=step.order.geometry), len(weights.bias)
+            inputs, width = (
+                Inputs(keys=context.order.neighbor_elements, geometry=context.order.geometry),
+                len(weights.bias),
+            )
             found, _ = weight_gradient(self.row_set, gradient, inputs, width + 4, Form(), matrix.precision)
             of_bias, of_geometry = found.T.split([width, 4])
-            step.add_gradient(weights.geometry, of_geometry)
-        step.add_gradient(weights.bias, of_bias)
+            context.add_gradient(weights.geometry, of_geometry)
+        context.add_gradient(weights.bias, of_bias)
 
     def _back_through_activation(self, later: Tensor, matrix: Matrix) -> tuple[Tensor, Tensor | None]:
         """The next layer's backward product, whose epilogue differentiates this layer's activation."""
@@ -97,35 +100,35 @@ class LayerRecord:
         return out, epilogue.overlaps
 
 
-class LayerOutput(NamedTuple):
+class LinearOutput(NamedTuple):
     """Rows inside a sub-block. Their gradient goes straight to the layer that made them."""
 
     data: Tensor | None
     row_set: RowSet
-    source: Terms | LayerRecord
+    source: GradientTerms | LinearRecord
     """None if no gradient is wanted."""
 
 
-def run_layer(
-    step: Step, x: FusedRows | LayerOutput, weights: FusedLinear, add: list[FusedRows], paired: bool = False
-) -> LayerOutput:
+def run_linear(
+    context: PassContext, x: FusedRows | LinearOutput, weights: FusedLinear, add: list[FusedRows], paired: bool = False
+) -> LinearOutput:
     """A `paired` layer takes each edge beside its reverse, which is the row next to it."""
     row_set, form, matrix = x.row_set, replace(weights.form, paired=paired), weights.matrices[paired].forward
     source, residuals = x.source, [rows.source for rows in add if rows.source is not None]
-    trains = step.trains(*weights.tensors)
-    records = source is not None or bool(residuals) or trains or (step.by_geometry and weights.geometry is not None)
+    trains = context.trains(*weights.tensors)
+    records = source is not None or bool(residuals) or trains or (context.by_geometry and weights.geometry is not None)
     out = row_set.empty(padded(weights.outputs))
     saved = row_set.empty(out.shape[1]) if records and form.activation != "none" else None
     statistics = row_set.empty(2) if records and form.norm else None
     first, second = [*(rows.data for rows in add), None, None][:2]
     epilogue = Epilogue(out, matrix.units, weights.bias, first, second, saved, statistics)
     if weights.geometry is not None:
-        elements, geometry, *_ = step.order
+        elements, geometry, *_ = context.order
         epilogue = epilogue._replace(neighbor_elements=elements, geometry=geometry, geometry_weights=weights.geometry)
     _multiply(row_set, x.data, matrix, epilogue, form, weights.norm_size)
     saves = x.data if form.norm or trains else None, statistics, saved, out if form.activation == "gated" else None
-    return LayerOutput(
-        out, row_set, LayerRecord(weights, row_set, form, source, residuals, *saves) if records else None
+    return LinearOutput(
+        out, row_set, LinearRecord(weights, row_set, form, source, residuals, *saves) if records else None
     )
 
 

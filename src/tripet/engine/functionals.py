@@ -13,7 +13,7 @@ _FUNCTIONALS = {
 }
 
 
-def warn_of_other_labels(file_name: str, variant: str | None, functional: str) -> None:
+def warn_of_other_functional(file_name: str, variant: str | None, functional: str) -> None:
     """A published model is known by its file's name. Its variants have labels of their own."""
     name = file_name.lower()
     trained_on = next((labels for pattern, labels in _FUNCTIONALS.items() if re.match(pattern, name)), None)

@@ -12,7 +12,7 @@ from oracle import VARIANTS, checkpoint_path, structure
 from strategies import structures
 
 import tripet
-from tripet.backends.cpu.ops import TapedOps
+from tripet.backends.cpu.ops import CpuOps
 from tripet.backends.plain import pairs as plain_pairs
 from tripet.engine import planning
 from tripet.structures.packing import pack
@@ -27,8 +27,8 @@ def load(variant, precision, **options):
 
 
 def assert_matches_autograd(variant, frames, **options):
-    taped, exact = (load(variant, precision, **options).evaluate(frames) for precision in ("fp32", "fp64"))
-    for own, expected in zip(taped, exact, strict=True):
+    by_hand, exact = (load(variant, precision, **options).evaluate(frames) for precision in ("fp32", "fp64"))
+    for own, expected in zip(by_hand, exact, strict=True):
         for name in ("energies", "forces", "stresses", "features"):
             if (values := getattr(expected, name)) is not None:
                 tolerance = 1e-5 * max(np.abs(values).max(), 1)
@@ -59,7 +59,7 @@ def test_the_sums_are_the_same_in_torch_as_in_numpy(monkeypatch):
     frames, potential = [*map(structure, FRAMES), structure("dimer")], load("zbl", "fp64")
     frames[-1].positions[:] = 0
     usual = potential.compute(pack(frames, potential.device))
-    monkeypatch.setattr(plain_pairs, "quickest", lambda values: values)
+    monkeypatch.setattr(plain_pairs, "numpy_on_cpu", lambda values: values)
     in_torch = potential.compute(pack(frames, potential.device))
     assert usual.flags.tolist() == [0] * len(FRAMES) + [Flag.NOT_FINITE]
     torch.testing.assert_close(in_torch[:7], usual[:7], rtol=1e-14, atol=1e-14, equal_nan=True)
@@ -71,6 +71,6 @@ def test_a_step_frees_its_activations_without_a_collection():
     gc.disable()
     try:
         potential.evaluate([structure("water_24")])
-        assert not [thing for thing in gc.get_objects() if type(thing) is TapedOps]
+        assert not [thing for thing in gc.get_objects() if type(thing) is CpuOps]
     finally:
         gc.enable()

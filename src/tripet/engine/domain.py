@@ -11,14 +11,14 @@ from tripet.engine.ranks import Ranks, require_same_system
 from tripet.errors import StructureError
 from tripet.ops.edges import in_order_of_reverses
 from tripet.structures.checks import checked_geometry
+from tripet.structures.output_buffer import OutputBuffer
 from tripet.structures.packing import Batch
-from tripet.structures.readings import Readings
 from tripet.structures.search import cell_axes
 from tripet.structures.system import System
 
 
-class RankShare:
-    """See `Share`. The step runs on `system`, in which each rank's atoms are one range.
+class RankDomain:
+    """See `Domain`. The step runs on `system`, in which each rank's atoms are one range.
 
     The division depends on nothing but the system, and so neither do a result's bits.
     """
@@ -37,8 +37,8 @@ class RankShare:
         self.add_up(self._order)
         self.system = system._replace(positions=system.positions[self._order], numbers=system.numbers[self._order])
 
-    def restore_order(self, readings: Readings) -> None:
-        for by_atom in (readings.table, readings.features):
+    def restore_order(self, buffer: OutputBuffer) -> None:
+        for by_atom in (buffer.per_atom, buffer.features):
             if by_atom is not None:
                 by_atom[self._order] = by_atom.clone()
 
