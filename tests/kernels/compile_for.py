@@ -17,6 +17,9 @@ from triton.backends.compiler import GPUTarget
 from tripet.backends.kernels import backend
 from tripet.backends.kernels.launch import Card, rehearsal
 from tripet.backends.kernels.network import attention
+from tripet.backends.kernels.network.rows import RowSet
+from tripet.backends.kernels.network.weight_gradient import Inputs, weight_gradient
+from tripet.backends.kernels.products.epilogue import Form
 from tripet.backends.kernels.products.standalone import standalone_product
 from tripet.checkpoint.seeded import SHAPES, seeded_checkpoint
 from tripet.engine.engine import Engine
@@ -72,6 +75,10 @@ def largest_tiles(precision):
     for rows, width in [(4096, 576), (8192, 512), (400_000, 128), (400_000, 512), (128, 500)]:
         x, weight = torch.empty(rows, 256), torch.empty(width, 256)
         standalone_product(CARD, x, weight, weight[:, 0], PRECISIONS[precision])
+    rows = RowSet(8192, x[0].int(), None, expected_rows=8192)
+    weight_gradient(rows, x, Inputs(x, x), 256, Form(norm="layer", paired=True), PRECISIONS[precision])
+    if precision == "fp16x3":
+        weight_gradient(rows, x, Inputs(keys=rows.live_rows, geometry=x), 106, Form(), PRECISIONS[precision])
 
 
 def skip_further_variants(*compiled):

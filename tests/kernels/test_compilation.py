@@ -22,5 +22,6 @@ def test_kernels_compile_within_shared_memory(capability):
     assert outcome.returncode == 0, outcome.stderr[-3000:]
     kernels = json.loads(outcome.stdout)
     assert {"attention", "portable_product", "find_radii", "sum_near_pairs", "search_bins"} <= dict(kernels).keys()
+    assert "sum_outer_products" in dict(kernels)
     assert ("hopper_product" in dict(kernels)) == (capability == 90)
     assert [kernel for kernel in kernels if kernel[1] > SHARED_KIB[capability] * 1024] == []

@@ -25,8 +25,8 @@ from tripet.structures.voigt import from_voigt
 from tripet.training.dataset import Labels, owners_of, times
 from tripet.training.loss import Loss, Predictions
 
-LARGEST_MOVE = 5e-3
-"""In Å. The difference's own error and FP32's rounding are both near 2e-4 of the gradient there."""
+LARGEST_MOVE = 2e-3
+"""In Å. The error of the difference grows as its square, and that of rounding as its inverse. They meet about here."""
 
 _EDGE_LENGTH = 4.0
 """In Å. A strain counts by how far it moves the end of such an edge."""
