@@ -14,6 +14,8 @@ _COLUMNS = {
     "adapters": _STEP,
     "jobs": {"case": "", "contender": "", "count": ",", "converged": ",", "calls": ".1f", "step_ms": ".3f"}
     | dict.fromkeys(("seconds", "floor_s", "over_floor"), ".2f"),
+    "training": {"case": "", "count": ",", "contender": ""}
+    | dict.fromkeys(("step_ms", "gain", "first_epoch_s", "peak_gib"), ".2f"),
     "profile": {"case": "", "kernel": "", "launches": "d", "total_ms": ".3f"},
     "check": {"case": "", "atoms": ",", "contender": ""} | dict.fromkeys(("energy", "forces", "stress"), ".1e"),
     "gemm": {
@@ -29,7 +31,7 @@ _COLUMNS = {
 _ACTIVITIES = ("loading", "reading", "launching", "waiting", "exchanging", "noise", "writing", "other")
 _BREAKDOWN = {"case": "", "workers": "d"} | dict.fromkeys(_ACTIVITIES, ".2f")
 _HEADINGS = {"mean_ms": "ms/call", "first_call_s": "first s", "peak_gib": "peak GiB", "neighbor_searches": "searches"}
-_BASELINES = ("upet", "unconverted", "engine", "cuBLAS fp32")
+_BASELINES = ("upet", "metatrain", "unconverted", "engine", "cuBLAS fp32")
 _NOTES = {
     "steps": "Whole calls, neighbour searches included. Gain is upet's median over the mean. Force errors are RMS, in "
     "eV/Å, against float64.",
@@ -39,6 +41,7 @@ _NOTES = {
     "jobs": "A floor is the job's force calls alone. For dynamics, the ratio is that of a step after the first. upet's "
     "time is in proportion to a sample's, with ASE's FIRE2. The second table has the main process's seconds: a GPU "
     "works during waiting, and beside reading, noise and writing. Launching includes captures, and a CPU's computing.",
+    "training": "A step's share of whole epochs after the first, validation included. metatrain's is from its fastest.",
     "check": "RMS errors against tripet's float64, over the RMS force: of each atom's energy, of the forces, and of "
     "the stress times the volume of an atom.",
     "gemm": "Shapes are rows, depth, width. Errors are relative to the float64 product's RMS.",
@@ -74,10 +77,14 @@ def _table(columns: dict[str, str], rows: list[dict[str, Any]]) -> Table:
 
 def gain(row: dict[str, Any], rows: list[dict[str, Any]]) -> float | None:
     """Over the baseline of the same case or shape. Emulation on a CPU is no speed-up, and gets none."""
-    own = row.get("mean_ms", row.get("ms"))
+    own = _milliseconds(row)
     for other in rows:
         same_work = all(other.get(key) == row.get(key) for key in ("case", "shape"))
         if same_work and other is not row and other.get("contender", other.get("method")) in _BASELINES:
-            baseline = other.get("median_ms", other.get("mean_ms", other.get("ms")))
+            baseline = other.get("median_ms", _milliseconds(other))
             return baseline / own if baseline and own and not row.get("emulated") else None
     return None
+
+
+def _milliseconds(row: dict[str, Any]) -> float | None:
+    return next((row[name] for name in ("mean_ms", "ms", "step_ms") if name in row), None)

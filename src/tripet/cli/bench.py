@@ -30,13 +30,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seconds", type=value_of(NOT_NEGATIVE), default=2.0, help="to time each row for (default: %(default)s)"
     )
-    parser.add_argument("--no-peers", action="store_true", help="leave upet out")
+    parser.add_argument("--no-peers", action="store_true", help="leave upet and metatrain out")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE.json", help="write the results as JSON")
     parser.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
     mode = parser.add_argument_group("other benchmarks").add_mutually_exclusive_group()
     for name, summary in (
         ("gemm", "single matrix products, in each scheme"),
         ("jobs", "whole eval, relax and md jobs, each beside its force calls alone; --cases names some"),
+        ("training", "whole epochs of fine-tuning the S model, or --model, beside metatrain if it is installed"),
         ("profile", "the kernels of one call, by time"),
         ("drop-in", "upstream's network under tripet.nn.convert"),
         ("adapters", "each installed engine adapter beside the bare engine"),
@@ -57,6 +58,12 @@ def run(arguments: argparse.Namespace) -> int:
     device = select_device(arguments.device)
     if arguments.mode == "jobs":
         coming = _job_rows(arguments, _job_names(arguments, device), precisions, device)
+    elif arguments.mode == "training":
+        from tripet.bench.training import run_training
+
+        if arguments.cases or arguments.structure or arguments.dispersion:
+            raise InputError("--training has its own structures, and takes no --cases, --structure or --dispersion")
+        coming = run_training(model_settings(arguments), precisions, device, not arguments.no_peers)
     else:
         coming = _rows(arguments, _cases(arguments, "headline" if device.type == "cuda" else "cpu"), precisions, device)
     if arguments.output and arguments.output.exists() and not arguments.overwrite:

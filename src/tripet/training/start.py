@@ -1,0 +1,100 @@
+"""What the base model says of the data: whether the labels are in its units, and the atomic energies that fit them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tripet.checkpoint.contents import Checkpoint
+from tripet.engine.potential import Potential
+from tripet.engine.results import Result
+from tripet.errors import InputError, StructureError
+from tripet.files.labels.rule import Labels
+from tripet.training.examples import Example
+
+_UNITS = {"energy": "energy_unit=hartree", "forces": "force_unit=hartree/bohr", "stress": "stress_unit=GPa"}
+_LEAST_VALUES, _LEAST_IN_FILE = 30, 10
+"""Fewer labels than the first can follow a model by chance. A file of fewer structures is judged with the rest."""
+_LEAST_CORRELATION = 0.7
+_MOST_RATIO = 6
+"""The usual energy unit that is nearest to the eV, the rydberg, is 13.6 times as large."""
+
+
+def results_of(potential: Potential, examples: Sequence[Example]) -> list[Result]:
+    try:
+        return potential.evaluate(example.atoms for example in examples)
+    except StructureError as error:
+        raise StructureError(f"{examples[error.index or 0].name}: {error.reason}") from None
+
+
+def check_units(examples: Sequence[Example], results: Sequence[Result]) -> None:
+    """Refuse labels that rise and fall with the model's answers, but on another scale or with the other sign."""
+    pairs, files = list(zip(examples, results, strict=True)), defaultdict(list)
+    for example, result in pairs:
+        files[example.file].append((example, result))
+    groups = {file: own for file, own in files.items() if len(own) >= _LEAST_IN_FILE or len(files) == 1}
+    for subject, group in (groups if len(files) == 1 else groups | {"the data": pairs}).items():
+        for quantity in reversed(_UNITS):
+            own = [(example, result) for example, result in group if quantity in example.labels.fields]
+            ratio = _ratio(*_values(quantity, own)) if own else None
+            if ratio is not None and not 1 / _MOST_RATIO < ratio < _MOST_RATIO:
+                raise InputError(
+                    f"the {quantity} labels of {subject} are about {ratio:.3g} times the base model's answers, so "
+                    f"they seem to have {'another unit' if ratio > 0 else 'the opposite sign'}; convert them, or "
+                    f"state their unit in each structure, as in {_UNITS[quantity]}; if they are right, pass "
+                    "--trust-units"
+                )
+
+
+def _values(quantity: str, pairs: list[tuple[Example, Result]]) -> np.ndarray:
+    """A row of labels and a row of answers. Energies lose the part that the composition explains."""
+    values = np.hstack([np.reshape([getattr(e.labels, quantity), getattr(r, quantity)], (2, -1)) for e, r in pairs])
+    if quantity != "energy":
+        return values
+    _, fractions = _fractions([example for example, _ in pairs])
+    values = values.T / [[len(example.atoms)] for example, _ in pairs]
+    fitted, _, rank, _ = np.linalg.lstsq(fractions, values, rcond=1e-9)
+    return (values - fractions @ fitted).T[:, rank:]
+
+
+def _ratio(labels: np.ndarray, answers: np.ndarray) -> float | None:
+    """Of their spreads, with a sign, or None if they are unrelated. Ranks and quantiles ignore a few wild values."""
+    if len(labels) < _LEAST_VALUES:
+        return None
+    (spreads,) = np.diff(np.quantile([labels, answers], (0.1, 0.9), axis=1), axis=0)
+    if spreads.min() < 1e-6:
+        return None
+    correlation = np.corrcoef([np.searchsorted(np.sort(values), values) for values in (labels, answers)])[0, 1]
+    return np.sign(correlation) * spreads[0] / spreads[1] if abs(correlation) > _LEAST_CORRELATION else None
+
+
+def _fractions(examples: Sequence[Example]) -> tuple[np.ndarray, np.ndarray]:
+    """The elements that occur, and each structure's share of each."""
+    elements = np.unique(np.concatenate([example.atoms.numbers for example in examples]))
+    counts = np.array([np.bincount(e.atoms.numbers, minlength=elements[-1] + 1)[elements] for e in examples])
+    return elements, counts / counts.sum(axis=1, keepdims=True)
+
+
+def energy_shifts(examples: Sequence[Example], results: Sequence[Result], last_element: int) -> np.ndarray:
+    """By atomic number, the smallest change of atomic energies that best fits the labels, per atom."""
+    shifts = np.zeros(last_element + 1)
+    if own := [(e, r) for e, r in zip(examples, results, strict=True) if e.labels.energy is not None]:
+        elements, fractions = _fractions([example for example, _ in own])
+        residuals = [(np.float64(e.labels.energy) - r.energy) / len(e.atoms) for e, r in own]
+        shifts[elements] = np.linalg.lstsq(fractions, np.array(residuals), rcond=1e-9)[0]
+    return shifts
+
+
+def shifted(checkpoint: Checkpoint, target: str, shifts: np.ndarray) -> Checkpoint:
+    head = checkpoint.targets[target]
+    assert head.composition is not None
+    composition = head.composition + head.composition.new_tensor(shifts[list(checkpoint.elements)])
+    return replace(checkpoint, targets=checkpoint.targets | {target: replace(head, composition=composition)})
+
+
+def replayed(example: Example, result: Result, shifts: np.ndarray) -> Example:
+    """With the base model's answers as its labels, on the new zero of energy."""
+    energy = result.energy + shifts[example.atoms.numbers].sum()
+    stress = result.stress if example.atoms.pbc.all() else None
+    return example._replace(labels=Labels(energy, result.forces, stress, {}, [], []))
