@@ -33,10 +33,9 @@ class Parameters:
         self._frozen, self._lora_factor, trained = dict(checkpoint.weights), _LORA_ALPHA / settings.lora_rank, {}
         random = torch.Generator().manual_seed(settings.seed)
         for name, weight in checkpoint.weights.items():
-            head = _OF_HEAD.match(name)
-            if not weight.is_floating_point() or name.startswith(_NOT_OF_NETWORK) or (head and head[1] not in targets):
+            if not weight.is_floating_point() or name.startswith(_NOT_OF_NETWORK):
                 continue
-            if head or settings.method == "full":
+            if head[1] in targets if (head := _OF_HEAD.match(name)) else settings.method == "full":
                 trained[name] = weight
                 continue
             self._frozen[name] = weight.to(device, dtype)

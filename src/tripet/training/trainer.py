@@ -5,6 +5,7 @@ after a stretch of steps, makes room, and goes on from there.
 """
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -170,7 +171,8 @@ class Trainer:
     def _start(self) -> None:
         """Make the optimiser's state, compile the kernels in parallel, and check them on the base's weights."""
         planner = self._engine.planner
-        self._update()  # It is skipped, since there is no loss yet.
+        with warnings.catch_warnings(action="ignore"):  # torch warns of a capturable step that is not captured.
+            self._update()  # It is skipped, since there is no loss yet.
         if self._pool:
             from tripet.backends.kernels.launch import rehearsal
 
