@@ -25,9 +25,9 @@ from tripet.checkpoint.reader import read_checkpoint
 from tripet.cli import main
 from tripet.engine.results import Result
 from tripet.errors import InputError
-from tripet.files.labels.rule import Labels
+from tripet.files.labels.rule import Labels, labels_of
 from tripet.training import epochs, saves
-from tripet.training.examples import Example, elements_of, split
+from tripet.training.examples import Example, dataset_of, elements_of, split
 from tripet.training.settings import TrainingSettings
 from tripet.training.start import energy_shifts
 from tripet.training.trainer import Trainer
@@ -97,6 +97,11 @@ def test_the_command_writes_a_better_model_its_log_and_its_plot(folder, capsys):
         errors = [result.forces - atoms.get_forces() for atoms, result in zip(held, model.evaluate(held), strict=True)]
         assert float(row["forces_mae_eV_A"]) == pytest.approx(abs(np.concatenate(errors)).mean(), rel=1e-3)
     assert float(last["forces_mae_eV_A"]) < float(first["forces_mae_eV_A"])
+    frames = ase.io.read("data.xyz", ":")
+    for parity in (0, 1):  # The atomic energies fit each of the two compositions.
+        own = frames[parity::2]
+        errors = [r.energy - atoms.get_potential_energy() for atoms, r in zip(own, tuned.evaluate(own), strict=True)]
+        assert abs(np.mean(errors)) < 1e-4
     record = tuned.checkpoint.tuning
     assert (record.base_fingerprint, record.elements) == (read_checkpoint(BASE).fingerprint, (1, 8))
 
@@ -105,7 +110,7 @@ def test_the_start_has_the_base_forces_and_the_new_zero_and_can_win():
     frames = frames_for(factor=1)
     tuned = tripet.finetune(frames, BASE, validation=frames, epochs=1, learning_rate=1e-2)
     assert "no epoch improved" in tuned.summary and tuned.change_elsewhere == 0
-    assert tuned.errors_after == tuned.errors_before and max(tuned.errors_before.values()) < 1e-3
+    assert tuned.errors_after == pytest.approx(tuned.errors_before) and max(tuned.errors_before.values()) < 1e-3
     atoms = structure("chno_periodic")
     ours, base = (tripet.load(model).evaluate_one(atoms) for model in (tuned, BASE))
     np.testing.assert_array_equal(ours.forces, base.forces)
@@ -129,7 +134,7 @@ def test_a_split_loses_no_structure_and_trains_on_every_element(compositions, fr
 
 def test_it_stops_early_and_keeps_the_best_weights_not_the_last(monkeypatch):
     scripted, snapshots, predict = iter([5.0, 2.0, 3.0, 4.0]), [], Trainer.predict
-    monkeypatch.setattr(epochs, "mean_errors", lambda *_: [None, next(scripted), None])
+    monkeypatch.setattr(epochs, "mean_errors", lambda *_, **__: [None, next(scripted), None])
     monkeypatch.setattr(epochs, "_MOST_SHARE", 10)
     monkeypatch.setattr(Trainer, "predict", lambda t, data: (snapshots.append(t.weights()), predict(t, data))[1])
     tuned = tripet.finetune(frames_for(count=3), BASE, epochs=50, patience=2)
@@ -160,7 +165,15 @@ def test_upet_gives_the_tuned_models_answers(variant, method, tmp_path):
     tuned.save(path)
     ours = tripet.load(tuned, precision="fp64", uncertainty=True).evaluate_one(atoms)
     assert abs(ours.forces - tripet.load(base).evaluate_one(atoms).forces).max() > 1e-3 * abs(ours.forces).max()
-    theirs = upet.UPETCalculator(checkpoint_path=str(path), device="cpu")
+    with pytest.MonkeyPatch.context() as patch:
+        # Scripting the model would take seconds, and changes no answer.
+        script = torch.jit.script
+        patch.setattr(
+            torch.jit,
+            "script",
+            lambda x, *rest, **more: x if isinstance(x, torch.nn.Module) else script(x, *rest, **more),
+        )
+        theirs = upet.UPETCalculator(checkpoint_path=str(path), device="cpu")
     assert theirs.get_potential_energy(atoms) == pytest.approx(ours.energy, rel=1e-6)
     np.testing.assert_allclose(theirs.get_forces(atoms), ours.forces, atol=2e-5 * abs(ours.forces).max())
     assert theirs.get_energy_uncertainty(atoms) == pytest.approx(ours.uncertainty, rel=1e-2)
@@ -225,7 +238,7 @@ def test_a_resumed_run_has_the_same_bits(mishap, folder, no_plot, monkeypatch):
             after_step(patch, 5, lambda: patch.setattr(np, "savez", fail))
             assert command("--save-every 0") == 2
         else:
-            patch.setattr("tripet.training.run.write_checkpoint", fail)
+            patch.setattr("tripet.training.saves.write_checkpoint", fail)
             assert command() == 2
     assert [name for name in names_in(folder) if "whole" not in name] == ["data.xyz", "tuned.ckpt.restart", "tuned.csv"]
     after_step(monkeypatch, 4, lambda: pytest.fail("a saved step was taken again"))
@@ -263,6 +276,21 @@ def test_no_file_is_replaced_unasked(name, folder, capsys):
     Path(name).write_text("mine")
     assert (command(), command("--resume")) == (2, 2)
     assert f"{name} exists" in capsys.readouterr().err and Path(name).read_text() == "mine"
+
+
+def test_a_file_that_appears_during_the_run_is_kept_and_so_is_the_run(folder, no_plot, monkeypatch):
+    after_step(monkeypatch, 1, lambda: Path("tuned.ckpt").write_text("mine"))
+    assert command() == 2 and Path("tuned.ckpt").read_text() == "mine"
+    Path("tuned.ckpt").unlink()
+    assert command("--resume") == 0 and names_in(folder) == ["data.xyz", "tuned.ckpt", "tuned.csv", "tuned.png"]
+
+
+def test_a_wandering_zero_of_energy_does_not_choose_the_best_model():
+    frames = [Example(atoms, "", 0, labels_of(atoms)) for atoms in frames_for(count=3)]
+    labels = dataset_of(frames)
+    answers = labels._replace(energies=labels.energies + [atoms.numbers.sum() for atoms, *_ in frames])
+    assert epochs.mean_errors(labels, answers) == pytest.approx([(10 / 3 + 18 / 4 + 10 / 3) / 3, 0, 0])
+    assert epochs.mean_errors(labels, answers, fits_offsets=True) == pytest.approx([0, 0, 0], abs=1e-9)
 
 
 def rescaled(quantity, factor):

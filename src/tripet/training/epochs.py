@@ -13,6 +13,7 @@ from tripet.runs.terminal import Terminal
 from tripet.training.dataset import Dataset
 from tripet.training.saves import History
 from tripet.training.settings import QUANTITIES, TrainingSettings
+from tripet.training.start import fractions_of
 from tripet.training.trainer import Trainer
 
 _ROUND_STEPS = {"cpu": 1, "cuda": 32}
@@ -25,11 +26,19 @@ _CALLS_PER_STEP, _OVERHEAD_STEPS, _MOST_SHARE = 4, 1, 0.1
 """A step costs about four force calls, and a validation one step more than its calls. It may take a tenth."""
 
 
-def mean_errors(labels: Dataset, answers: Dataset) -> list[float | None]:
-    """The mean absolute errors of the `QUANTITIES`, in eV/atom, eV/Å and GPa. One that has no labels is None."""
+def mean_errors(labels: Dataset, answers: Dataset, fits_offsets: bool = False) -> list[float | None]:
+    """The mean absolute errors of the `QUANTITIES`, in eV/atom, eV/Å and GPa. One that has no labels is None.
+
+    With `fits_offsets`, the energies' errors lose the part that an offset for each element explains.
+    """
     stresses = full_3x3_to_voigt_6_stress(answers.stresses) if answers.stresses.ndim == 3 else answers.stresses
+    sizes, known = np.diff(labels.batch.starts), ~np.isnan(labels.energies)
+    energies = ((answers.energies - labels.energies) / sizes)[known]
+    if fits_offsets and known.any():
+        fractions = fractions_of(labels.batch.numbers, sizes)[1][known]
+        energies -= fractions @ np.linalg.lstsq(fractions, energies, rcond=1e-9)[0]
     errors = (
-        ((answers.energies - labels.energies) / np.diff(labels.batch.starts))[~np.isnan(labels.energies)],
+        energies,
         (answers.forces - labels.forces)[~np.isnan(labels.forces)],
         (stresses - labels.stresses)[~np.isnan(labels.stresses)] / GPa,
     )
@@ -83,8 +92,10 @@ class Epochs:
 
     def _validate(self, terminal: Terminal) -> None:
         trainer, history = self._trainer, self.history
+        # The elements' zeros of energy wander, and are fitted again at the end, so they must not count here.
+        errors = mean_errors(self._validation, trainer.predict(self._validation), fits_offsets=True)
         # Ranks must decide alike, and their cards may round differently.
-        errors = terminal.ranks.broadcast(mean_errors(self._validation, trainer.predict(self._validation)))
+        errors = terminal.ranks.broadcast(errors)
         loss = history.loss_sum / (trainer.step - history.rows[-1][1]) if history.rows else None
         history.rows.append([trainer.step // trainer.steps_per_epoch, trainer.step, loss, *errors])
         history.loss_sum = 0.0

@@ -6,22 +6,23 @@ from dataclasses import asdict, fields, replace
 from functools import partial
 from typing import Any
 
-from tripet.atomic import replacing, write_atomically
+import numpy as np
+
 from tripet.checkpoint.contents import Checkpoint, Tuning
 from tripet.checkpoint.llpr import ensemble_name, upgraded
-from tripet.checkpoint.writer import write_checkpoint
 from tripet.engine.llpr import Llpr
 from tripet.engine.options import Options
 from tripet.engine.potential import Potential
+from tripet.engine.results import Result
 from tripet.errors import InputError
 from tripet.files.reading.summary import describe_many
 from tripet.runs.terminal import Terminal
-from tripet.training.epochs import Epochs
+from tripet.training.epochs import Epochs, mean_errors
 from tripet.training.examples import Example, dataset_of, elements_of, quantities_of
 from tripet.training.llpr import fit_llpr
 from tripet.training.saves import Files
 from tripet.training.settings import QUANTITIES, TrainingSettings
-from tripet.training.start import check_units, energy_shifts, replayed, results_of, shifted
+from tripet.training.start import answered, check_units, energy_shifts, results_of, shifted
 from tripet.training.summary import error_table, other_samples, parity_of, relative_change
 from tripet.training.trainer import Trainer
 from tripet.training.tuned import TunedModel, with_weights
@@ -68,7 +69,9 @@ class Run:
         self._samples = other_samples(base, elements_of(self._training))
         self._sampled = results_of(potential, self._samples)
         shifts = ranks.broadcast(energy_shifts(self._training, results[:count], max(base.elements)))
-        replay = list(map(partial(replayed, shifts=shifts), self._replay, results_of(potential, self._replay)))
+        self._before = self._errors(results[-len(self._judged) :], shifts)
+        replay = map(partial(answered, shifts=shifts), self._replay, results_of(potential, self._replay))
+        self._learnt = [*self._training, *replay]
         self._start, self._device = shifted(base, self._targets["energy"], shifts), potential.device
         self._identity = {"model": base.fingerprint, "variant": potential.variant, "precision": potential.precision}
         self._identity |= {"data": self._digest()} | asdict(replace(settings, uncertainty=False, trust_units=False))
@@ -76,7 +79,7 @@ class Run:
         potential.free_memory()
         del potential, results
 
-        data = dataset_of(self._training + replay)
+        data = dataset_of(self._learnt)
         self._trainer = Trainer(self._start, self._options, data, settings)
         self._epochs = Epochs(self._trainer, settings, data, dataset_of(self._judged), bool(self._validation))
         if resumed:
@@ -92,7 +95,7 @@ class Run:
         except BaseException:
             # All the steps have been taken, and must not be lost to what failed after them.
             if self._files:
-                with suppress(OSError):
+                with suppress(OSError, InputError):
                     self._save()
             raise
 
@@ -101,23 +104,17 @@ class Run:
         model, notes = self._best_model()
         potential = Potential(model, self._alone)
         change = relative_change(self._sampled, results_of(potential, self._samples))
-        before, after = (
-            {name: error for name, error in zip(QUANTITIES, row[3:], strict=True) if error is not None}
-            for row in (history.rows[0], history.rows[history.best])
-        )
+        results = results_of(potential, self._judged)
+        before, after = self._before, self._errors(results)
         lines = [*self._account(), *error_table("validation" if self._validation else "training", before, after)]
         if change is not None:
             lines.append(f"on made-up crystals of other elements, the forces have changed by {change:.1%}")
-        elements = tuple(sorted(elements_of(self._training + self._replay)))
+        elements = tuple(sorted(elements_of(self._learnt)))
         tuning = Tuning(base.name, base.fingerprint, self._settings.method, elements)
         model = replace(model, name=files.model.name if files else f"tuned {base.name}", tuning=tuning)
         if files:
-            parity = parity_of(self._judged, results_of(potential, self._judged))
-            write_atomically(files.log, history.log())
-            with replacing(files.model, files.overwrite) as draft, replacing(files.plot, files.overwrite) as plot:
-                write_checkpoint(model, draft)
-                parity.plot(plot)
-            files.restart.unlink(missing_ok=True)
+            files.write_log(history)
+            files.finish(model, parity_of(self._judged, results))
             notes.append(f"wrote {files.model}, {files.log}, {files.plot}")
         parts = {part.name: getattr(model, part.name) for part in fields(model)}
         summary = "\n".join(lines + notes)
@@ -130,11 +127,14 @@ class Run:
         heads = {"energy"} | (set(self._trainer.heads) & quantities_of(self._training) & self._settings.quantities)
         others = base.targets.keys() - self._targets.values() if self._settings.method == "heads" else set()
         model = with_weights(self._start, self._epochs.history.weights, [self._targets[h] for h in heads], others)
+        if self._epochs.history.best:
+            results = results_of(Potential(model, self._alone), self._learnt)
+            model = shifted(model, energy, energy_shifts(self._learnt, results, max(base.elements)))
         if removed := [target for target in base.targets if target not in model.targets]:
             notes.append(f"removed the heads that were not trained: {', '.join(removed)}")
         if self._fits_llpr:
             members = len(upgraded(base.llpr, energy).get(ensemble_name(energy), ()))
-            training, validation = ([e.atoms for e in own] for own in (self._training + self._replay, self._validation))
+            training, validation = ([e.atoms for e in own] for own in (self._learnt, self._validation))
             energies = dataset_of(self._validation).energies
             options: dict[str, Any] = vars(self._alone)
             llpr = fit_llpr(model, training, validation, energies, members, self._settings.seed, **options)
@@ -146,6 +146,11 @@ class Run:
             reason = "only the energy's is fitted again, and that needs validation structures with energies"
             notes.append(f"removed the uncertainty of {', '.join(lost)}; {reason}")
         return model, notes
+
+    def _errors(self, results: list[Result], shifts: np.ndarray | None = None) -> dict[str, float]:
+        answers = dataset_of(list(map(partial(answered, shifts=shifts), self._judged, results)))
+        errors = zip(QUANTITIES, mean_errors(dataset_of(self._judged), answers), strict=True)
+        return {name: error for name, error in errors if error is not None}
 
     def _account(self) -> list[str]:
         history, step = self._epochs.history, self._trainer.step

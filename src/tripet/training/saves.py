@@ -4,7 +4,8 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tripet.atomic import replacing, write_atomically
+from tripet.atomic import replacing
+from tripet.checkpoint.contents import Checkpoint
+from tripet.checkpoint.writer import write_checkpoint
 from tripet.errors import InputError
+from tripet.files.labels.parity import Parity
 from tripet.files.restarts.restart import restart_path_of
 from tripet.files.writing.export import as_csv
 
@@ -51,15 +55,18 @@ class Files:
         if not model.parent.is_dir():
             raise InputError(f"cannot write {model}: there is no folder {model.parent}")
         self.model, self.plot, self.log = model, model.with_suffix(".png"), model.with_suffix(".csv")
-        self.restart, self.overwrite = restart_path_of(model), overwrite
+        self.restart, self._overwrite = restart_path_of(model), overwrite
         self._resumes = resume and self.restart.exists()
+        paths = self.restart, self.log, model, self.plot
+        self._own = set(paths if overwrite else paths[:2] if self._resumes else ())
+        """Those that it may replace."""
         inputs = [path for path in inputs if path.exists()]
-        for path in filter(Path.exists, (self.restart, model, self.plot, self.log)):
+        for path in filter(Path.exists, paths):
             if path.is_dir():
                 raise InputError(f"cannot write {path}: it is a folder")
             if any(map(path.samefile, inputs)):
                 raise InputError(f"{path} is an input, and is never overwritten; choose another output")
-            if not (overwrite or (self._resumes and path in (self.restart, self.log))):
+            if path not in self._own:
                 remedy = ", or --resume to continue its run" * (path == self.restart)
                 raise InputError(f"{path} exists; pass --overwrite to replace it{remedy}")
         if not os.access(model.parent, os.W_OK):
@@ -70,9 +77,27 @@ class Files:
         arrays: dict[str, Any] = {"header": np.array(json.dumps(header | {"loss_sum": history.loss_sum}))}
         for group, tensors in (("state", state), ("best", history.weights)):
             arrays |= {f"{group}:{name}": tensor.numpy(force=True) for name, tensor in tensors.items()}
-        with replacing(self.restart) as draft, draft.open("wb") as file:
+        with self._replacing(self.restart) as draft, draft.open("wb") as file:
             np.savez(file, **arrays)
-        write_atomically(self.log, history.log())
+        self.write_log(history)
+
+    def write_log(self, history: History) -> None:
+        with self._replacing(self.log) as draft:
+            draft.write_text(history.log(), encoding="utf-8", newline="")
+
+    def finish(self, model: Checkpoint, parity: Parity) -> None:
+        with self._replacing(self.plot) as plot, self._replacing(self.model) as draft:
+            write_checkpoint(model, draft)
+            parity.plot(plot)
+        if self.restart in self._own:
+            self.restart.unlink(missing_ok=True)
+
+    @contextmanager
+    def _replacing(self, path: Path) -> Iterator[Path]:
+        """A file that has appeared since the run began, such as another run's, is left alone too."""
+        with replacing(path, path in self._own) as draft:
+            yield draft
+        self._own.add(path)
 
     def resumed(self, identity: dict[str, Any]) -> tuple[History, dict[str, Tensor]] | None:
         """The history and the trainer's state, if there is a run to continue."""
@@ -97,6 +122,6 @@ class Files:
         for name, value in changed.items():
             then = _HASHED.get(name, f"{name} {value}, not {identity[name]}")
             raise InputError(f"cannot resume {self.model}: its run began with {then}")
-        if self.log.exists() and not (self.overwrite or history.log().encode().startswith(self.log.read_bytes())):
+        if self.log.exists() and not (self._overwrite or history.log().encode().startswith(self.log.read_bytes())):
             raise InputError(f"{self.log} is not this run's log; move it away, or pass --overwrite too")
         return history, groups["state"]

@@ -62,18 +62,24 @@ def _ratio(labels: np.ndarray, answers: np.ndarray) -> float | None:
     """Of their spreads, with a sign, or None if they are unrelated. Ranks and quantiles ignore a few wild values."""
     if len(labels) < _LEAST_VALUES:
         return None
-    (spreads,) = np.diff(np.quantile([labels, answers], (0.1, 0.9), axis=1), axis=0)
-    if spreads.min() < 1e-6:
+    spreads = [np.quantile(values, 0.9) - np.quantile(values, 0.1) for values in (labels, answers)]
+    if min(spreads) < 1e-6:
         return None
-    correlation = np.corrcoef([np.searchsorted(np.sort(values), values) for values in (labels, answers)])[0, 1]
+    ranks = [np.searchsorted(np.sort(values), values) for values in (labels, answers)]
+    correlation = np.asarray(np.corrcoef(ranks))[0, 1]
     return np.sign(correlation) * spreads[0] / spreads[1] if abs(correlation) > _LEAST_CORRELATION else None
 
 
+def fractions_of(numbers: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For structures laid end to end: the elements that occur, and each structure's share of each."""
+    elements, columns = np.unique(numbers, return_inverse=True)
+    places = np.arange(len(sizes)).repeat(sizes) * len(elements) + columns
+    return elements, np.bincount(places, minlength=len(sizes) * len(elements)).reshape(len(sizes), -1) / sizes[:, None]
+
+
 def _fractions(examples: Sequence[Example]) -> tuple[np.ndarray, np.ndarray]:
-    """The elements that occur, and each structure's share of each."""
-    elements = np.unique(np.concatenate([example.atoms.numbers for example in examples]))
-    counts = np.array([np.bincount(e.atoms.numbers, minlength=elements[-1] + 1)[elements] for e in examples])
-    return elements, counts / counts.sum(axis=1, keepdims=True)
+    numbers = [example.atoms.numbers for example in examples]
+    return fractions_of(np.concatenate(numbers), np.array([*map(len, numbers)]))
 
 
 def energy_shifts(examples: Sequence[Example], results: Sequence[Result], last_element: int) -> np.ndarray:
@@ -93,8 +99,7 @@ def shifted(checkpoint: Checkpoint, target: str, shifts: np.ndarray) -> Checkpoi
     return replace(checkpoint, targets=checkpoint.targets | {target: replace(head, composition=composition)})
 
 
-def replayed(example: Example, result: Result, shifts: np.ndarray) -> Example:
-    """With the base model's answers as its labels, on the new zero of energy."""
-    energy = result.energy + shifts[example.atoms.numbers].sum()
-    stress = result.stress if example.atoms.pbc.all() else None
-    return example._replace(labels=Labels(energy, result.forces, stress, {}, [], []))
+def answered(example: Example, result: Result, shifts: np.ndarray | None = None) -> Example:
+    """With a model's answers as its labels, after these shifts of its atomic energies."""
+    energy = result.energy + (0 if shifts is None else shifts[example.atoms.numbers].sum())
+    return example._replace(labels=Labels(energy, result.forces, result.stress, {}, [], []))
