@@ -99,16 +99,16 @@ def interrupt():
 
 @pytest.mark.parametrize("mishap", [torch.cuda.synchronize, lambda: torch.empty(2**42, device="cuda"), interrupt])
 def test_a_capture_that_fails_leaves_everything_usable(monkeypatch, mishap):
-    atoms, potential, network_for = structure("water_24"), tripet.load(DEMO), Core.network_for
+    atoms, potential, seeded = structure("water_24"), tripet.load(DEMO), Core.seeded
     (expected,) = tripet.load(DEMO).evaluate([atoms])
 
     def failing(*arguments):
         if torch.cuda.is_current_stream_capturing():
             mishap()
-        return network_for(*arguments)
+        return seeded(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Core, "network_for", failing)
+        patch.setattr(Core, "seeded", failing)
         if mishap is interrupt:
             with pytest.raises(KeyboardInterrupt):
                 potential.evaluate([atoms])

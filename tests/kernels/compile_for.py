@@ -22,7 +22,7 @@ from tripet.backends.kernels.network.weight_gradient import Inputs, weight_gradi
 from tripet.backends.kernels.products.epilogue import Form
 from tripet.backends.kernels.products.standalone import standalone_product
 from tripet.checkpoint.seeded import SHAPES, seeded_checkpoint
-from tripet.engine.engine import Engine
+from tripet.engine.core import Core
 from tripet.engine.heads import Request
 from tripet.engine.staging import Staging
 from tripet.numerics.precisions import PRECISIONS
@@ -48,9 +48,7 @@ class AbsentCard:
 def whole_step(request, **changes):
     hypers = replace(SHAPES["xs"], **changes)
     checkpoint = replace(seeded_checkpoint(hypers), covalent_radii=torch.ones(102).double() if hypers.zbl else None)
-    core = Engine(
-        checkpoint, {"energy": "energy"}, Arithmetic(PRECISIONS["fp16x3"], "eager", 1.0), True, CPU, None, None
-    ).core
+    core = Core(checkpoint, {"energy": "energy"}, Arithmetic(PRECISIONS["fp16x3"], "eager", 1.0), True, CPU)
     if hypers.zbl and find_spec("tad_dftd3"):
         core.add_dispersion(Dispersion.of("pbe", DEFAULT_REACH, checkpoint.elements, CPU))
     system = pack([bulk("Cu").repeat(11)], CPU)

@@ -9,31 +9,20 @@ from tripet.engine.loop import ReplayedLoop
 
 
 class Shrinking:
-    """An engine whose atoms gain a quarter more neighbours at each of the first twelve steps."""
+    """A replayer and its slot, whose atoms gain a quarter more neighbours at each of the first twelve steps."""
 
     def __init__(self, most_room=100):
-        self.steps, self.replayer, self.neighbors = torch.zeros(()), self, self
-        self.system = type("System", (tuple,), {"positions": ()})()
-        self.room, self.most_room, self.demand, self.replays, self.edge_demand, self.edge_room = (
-            1,
-            most_room,
-            0,
-            0,
-            0,
-            0,
-        )
+        self.steps, self.replays = torch.zeros(()), {}
+        self.room, self.most_room, self.demand, self.replayed = 1, most_room, 0, 0
 
     def new_slot(self, _):
         return self
 
-    def guarded(self, _atoms, _request, work):
-        return work()
-
-    def capture(self, *_):
-        return SimpleNamespace(graph=self)
+    def capture(self, _slot, request, _around):
+        self.replays[request] = SimpleNamespace(graph=self)
 
     def replay(self):
-        self.replays += 1
+        self.replayed += 1
         if (need := 1.25 ** min(int(self.steps), 12)) > self.room:
             self.demand, self.steps[...] = self.demand or need, -100
         self.steps += 1
@@ -46,7 +35,7 @@ class Shrinking:
         return bool(demand)
 
     def loop(self):
-        return ReplayedLoop(None, None, self, self.system, [self.steps], None)
+        return ReplayedLoop(None, None, self, (), [self.steps], None, lambda work: work())
 
 
 def test_a_burst_of_overflows_wastes_few_steps_and_then_whole_rounds_are_queued():
@@ -54,7 +43,7 @@ def test_a_burst_of_overflows_wastes_few_steps_and_then_whole_rounds_are_queued(
     loop = engine.loop()
     for _ in range(5):
         loop.run(8)
-    assert engine.steps == 40 and engine.replays <= 40 + 2 * 12
+    assert engine.steps == 40 and engine.replayed <= 40 + 2 * 12
     loop.start(8)
     assert engine.steps == 48
 

@@ -5,23 +5,28 @@ Nothing here reads the device, so with the fused backend all of it can be captur
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tripet.backends.cpu.backend import CpuBackend
+from tripet.backends.plain.backend import PlainBackend
 from tripet.checkpoint.contents import Checkpoint
 from tripet.engine.heads import Request
 from tripet.engine.passes import run_whole
+from tripet.host_memory import reuse_freed_memory
 from tripet.model.folding import Folding, WeightFolder, projections_of
 from tripet.model.network import BACKBONE, Network
 from tripet.numerics.strategy import Arithmetic
-from tripet.ops.composition import Composition
 from tripet.ops.dispersion import Dispersion
-from tripet.ops.protocol import Backend, Domain, EdgeSet, FarTerm, NeighborList, Pairs, Term
+from tripet.ops.domain import Domain
+from tripet.ops.protocol import Backend, EdgeSet, FarTerm, NeighborList, Pairs
 from tripet.ops.weights import Linear, WeightBuffers
 from tripet.ops.zbl import zbl_table
-from tripet.structures.output_buffer import OutputBuffer
+from tripet.structures.checks import Checker
+from tripet.structures.output_buffer import ENERGY, OutputBuffer
 from tripet.structures.system import System
 
 Pass = Callable[[Network[Any], EdgeSet, Mapping[str, Tensor], bool], None]
@@ -44,17 +49,29 @@ class Core:
         checkpoint: Checkpoint,
         targets: Mapping[str, str],
         arithmetic: Arithmetic,
-        backend: Backend[Any],
+        is_fused: bool,
         device: torch.device,
-        folding: Folding,
+        folding: Folding | None = None,
     ) -> None:
-        self.hypers, self.backend, self.device, self._arithmetic = checkpoint.hypers, backend, device, arithmetic
+        hypers, folding = checkpoint.hypers, folding or Folding()
+        self.hypers, self.is_fused, self.device, self._arithmetic = hypers, is_fused, device, arithmetic
         self._checkpoint, self._targets, self._buffers = checkpoint, targets, WeightBuffers(device)
         self._folding = replace(folding, device=folding.device or device)
-        with torch.no_grad():
+        self.checker = Checker(checkpoint.elements, hypers)
+        if (folding.device or device).type == "cpu":
+            reuse_freed_memory()
+        is_cpu_fp32 = device.type == "cpu" and arithmetic.precision.name == "fp32" and not folding.trainable
+        backend_type: Callable[..., Backend[Any]] = CpuBackend if is_cpu_fp32 else PlainBackend
+        if is_fused:
+            from tripet.backends.kernels.backend import FusedBackend as backend_type  # type: ignore[no-redef]
+        self.backend = backend_type(self.checker, hypers, arithmetic.for_attention(hypers.head_width), device)
+        composition, radii = checkpoint.targets[targets["energy"]].composition, checkpoint.covalent_radii
+        assert composition is not None
+        with self.backend.running(), torch.no_grad():
             self.refresh(checkpoint.weights)
-        self._terms = _added_terms(checkpoint, targets["energy"], backend, device)
-        self.reach = max(self.hypers.cutoff, *(term.reach for term in self._terms))
+            self._composition = composition.to(device)
+            self._zbl = None if radii is None else self.backend.zbl(zbl_table(checkpoint.elements, radii).to(device))
+        self.reach = max(hypers.cutoff, 0.0 if radii is None else 2 * radii.max().item())
         self._dispersion: FarTerm | None = None
 
     def refresh(self, weights: dict[str, Tensor]) -> None:
@@ -83,10 +100,8 @@ class Core:
         return OutputBuffer.empty(len(system.cells), len(system.positions), features, self.device)
 
     def new_pooled(self, atoms: int, heads: Iterable[str]) -> dict[str, Tensor]:
-        shapes = {name: (atoms, self.hypers.readouts, self._pooled_width(name)) for name in heads}
-        return {
-            name: torch.zeros(shape, dtype=self.backend.dtype, device=self.device) for name, shape in shapes.items()
-        }
+        zeros = partial(torch.zeros, atoms, self.hypers.readouts, dtype=self.backend.dtype, device=self.device)
+        return {name: zeros(self._pooled_width(name)) for name in heads}
 
     def seeded(self, seeds: Mapping[str, Tensor]) -> Network[Any]:
         """The network whose energy is the sum of these heads' pooled features, each weighted by its seed.
@@ -95,9 +110,8 @@ class Core:
         """
         if not seeds:
             return self.network
-        heads = self.network.heads | {
-            "energy": tuple(replace(x, projections=None) for x in self.network.heads["energy"])
-        }
+        heads = dict(self.network.heads)
+        heads["energy"] = tuple(replace(head, projections=None) for head in heads["energy"])
         for name, values in seeds.items():
             pairs = zip(heads[name], projections_of(values, self.backend, self.hypers.readouts), strict=True)
             heads[name] = tuple(replace(head, projections=projections) for head, projections in pairs)
@@ -119,9 +133,10 @@ class Core:
         beside_heads = torch.zeros_like(per_atom) if self._dispersion and request.direct else None
         with pairs.beside_network():
             buffer.rows.zero_()
-            for term in self._terms:
-                if not domain or domain.leads or term.reach:
-                    term.add_to(per_atom, pairs)
+            if not domain or domain.leads:  # The ranks' results are summed, so only one adds the atomic energies.
+                per_atom[:, ENERGY].add_(self._composition.index_select(0, pairs.checked.element_rows))
+            if self._zbl:
+                self._zbl.add_to(per_atom, pairs)
             if self._dispersion and atoms:
                 self._dispersion.add_to(per_atom if beside_heads is None else beside_heads, pairs, domain)
         pooled = self.new_pooled(atoms, request.pooled)
@@ -129,13 +144,13 @@ class Core:
             network, edges = self.seeded(request.seeds), pairs.edges(edge_capacity)
             run(network, edges, pooled, request.gradients)
             edges.add_to(per_atom)
-        additive = request.apply_heads(pairs, pooled, buffer, self.network)
+        whitened = request.apply_heads(pairs, pooled, buffer, self.network)
         if beside_heads is not None:
             request.add_to_heads(per_atom, beside_heads, pairs)
-        for values in (per_atom, *additive):
+        for values in (per_atom, buffer.features, whitened):
             if domain and values is not None:
                 domain.add_up(values)
-        request.finish(pairs, additive, buffer)
+        request.finish(pairs, whitened, buffer)
 
     def _pooled_width(self, name: str) -> int:
         return (self.hypers.backbone_width if name == BACKBONE else 2 * self.hypers.d_head) + 2
@@ -148,12 +163,3 @@ class Core:
             self.products.append(Product(linear.name, inputs, outputs, precision.name))
             self.weight_bytes += inputs * outputs * linear.input_sections * self.backend.prepared_bytes(precision)
         return self.backend.prepare(linear, precision, self._buffers)
-
-
-def _added_terms(checkpoint: Checkpoint, target: str, backend: Backend[Any], device: torch.device) -> list[Term]:
-    composition, radii = checkpoint.targets[target].composition, checkpoint.covalent_radii
-    assert composition is not None
-    terms: list[Term] = [Composition(composition.to(device))]
-    if radii is not None:
-        terms.append(backend.zbl(zbl_table(checkpoint.elements, radii).to(device), 2 * radii.max().item()))
-    return terms

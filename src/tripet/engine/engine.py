@@ -1,14 +1,10 @@
 """Take a batch from the host, or a system on the device, through one step by the quickest route."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
-import torch
 
-from tripet.backends.cpu.backend import CpuBackend
-from tripet.backends.plain.backend import PlainBackend
-from tripet.checkpoint.contents import Checkpoint
 from tripet.engine.core import Core
 from tripet.engine.heads import Request
 from tripet.engine.memory import GIB
@@ -16,12 +12,8 @@ from tripet.engine.planning import Planner
 from tripet.engine.ranks import Ranks
 from tripet.engine.results import Result, collect
 from tripet.errors import OutOfMemoryError, StructureError
-from tripet.host_memory import is_allocation_failure, reuse_freed_memory
-from tripet.model.folding import Folding
-from tripet.numerics.strategy import Arithmetic
-from tripet.ops.protocol import Backend
-from tripet.structures.checks import Checker
-from tripet.structures.output_buffer import FLAGS, OutputBuffer, outputs_of
+from tripet.host_memory import is_allocation_failure
+from tripet.structures.output_buffer import ENERGY, FLAGS, FORCE, STRESS, UNCERTAINTY, VOLUME, OutputBuffer
 from tripet.structures.packing import Batch, Structure
 from tripet.structures.system import Outputs, System, converted
 
@@ -32,36 +24,15 @@ T = TypeVar("T")
 
 
 class Engine:
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        targets: Mapping[str, str],
-        arithmetic: Arithmetic,
-        is_fused: bool,
-        device: torch.device,
-        budget: int | None,
-        ranks: Ranks | None,
-        folding: Folding | None = None,
-    ) -> None:
-        hypers, folding = checkpoint.hypers, folding or Folding()
-        self._checker, self.device = Checker(checkpoint.elements, hypers), device
-        if (folding.device or device).type == "cpu":
-            reuse_freed_memory()
-        is_cpu_fp32 = device.type == "cpu" and arithmetic.precision.name == "fp32" and not folding.trainable
-        backend_type: Callable[..., Backend[Any]] = CpuBackend if is_cpu_fp32 else PlainBackend
-        if is_fused:
-            from tripet.backends.kernels.backend import FusedBackend as backend_type  # type: ignore[no-redef]
-        backend = backend_type(self._checker, hypers, arithmetic.for_attention(hypers.head_width), device)
-        with backend.running():
-            self.core = Core(checkpoint, targets, arithmetic, backend, device, folding)
-        self.planner = Planner(self.core, budget, ranks)
+    def __init__(self, core: Core, budget: int | None, ranks: Ranks | None) -> None:
+        self.core, self.planner = core, Planner(core, budget, ranks)
         self.replayer: Replayer | None = None
-        if is_fused:
+        if core.is_fused:
             from tripet.engine import replay
 
             self.replayer = replay.Replayer(self.planner)
         else:
-            self._neighbors = backend.neighbor_list(self.core.reach, 0, 0)
+            self._neighbors = core.backend.neighbor_list(core.reach, 0, 0)
 
     def results(
         self,
@@ -80,9 +51,7 @@ class Engine:
         batch = Batch.of(structures)
         buffer, rows = self._compute(batch, request, take)
         features = None if buffer.features is None else buffer.features[: len(batch.positions)].numpy(force=True)
-        outputs = outputs_of(
-            rows[: len(structures)], rows[buffer.structures :], features, request.whitening is not None
-        )
+        outputs = outputs_for(batch, request, OutputBuffer(rows, buffer.structures, features))  # type: ignore[arg-type]
         self.refuse_flagged(outputs.flags, structures.__getitem__, first)
         return collect(outputs, batch.starts)
 
@@ -93,15 +62,14 @@ class Engine:
 
     def explain(self, structure: Structure, flags: int) -> str:
         radius = self.core.backend.search_radius(self.core.reach, len(structure.numbers))
-        return self._checker.explain(structure, flags, radius)
+        return self.core.checker.explain(structure, flags, radius)
 
     def refuse_flagged(self, flags: Any, structure: Callable[[int], Structure], first: int | None) -> None:
         """Raise for the first flagged structure of a batch, which begins at `first` in the caller's list."""
         if np.count_nonzero(flags):
             index = int(np.flatnonzero(flags)[0])
-            raise StructureError(
-                self.explain(structure(index), int(flags[index])), None if first is None else first + index
-            )
+            reason = self.explain(structure(index), int(flags[index]))
+            raise StructureError(reason, None if first is None else first + index)
 
     def guarded(self, atoms: int, request: Request, work: Callable[[], T]) -> T:
         """Whatever `work` raises, the engine stays usable. A failure to allocate becomes an `OutOfMemoryError`."""
@@ -113,9 +81,9 @@ class Engine:
             if isinstance(error, OutOfMemoryError) or not is_allocation_failure(error):
                 raise
         # Raising outside the handler lets go of the failed step's tensors.
-        edges, planner = atoms * self.core.hypers.typical_edges, self.planner
-        need = planner.footprint(request).between_stages.of(atoms, edges) + self.core.weight_bytes
-        raise OutOfMemoryError(f"out of memory on {self.device}: {atoms:,} atoms need {need / GIB:.3g} GiB or more")
+        core, stored = self.core, self.planner.footprint(request).between_stages
+        need = stored.of(atoms, atoms * core.hypers.typical_edges) + core.weight_bytes
+        raise OutOfMemoryError(f"out of memory on {core.device}: {atoms:,} atoms need {need / GIB:.3g} GiB or more")
 
     def _compute(
         self, source: Batch | System, request: Request, take: Callable[[OutputBuffer], T]
@@ -124,16 +92,27 @@ class Engine:
             if self.replayer:
                 return self.replayer.compute(source, request, take)
             with self.core.backend.running():
-                system = source.to(self.device) if isinstance(source, Batch) else converted(source, self.device)
+                device = self.core.device
+                system = source.to(device) if isinstance(source, Batch) else converted(source, device)
                 buffer = self.planner.compute(system, self._neighbors, request)
             return take(buffer), buffer.rows.numpy(force=True)
 
         return self.guarded(source.positions.shape[0], request, work)
 
 
-def outputs_for(system: System, request: Request, buffer: OutputBuffer) -> Outputs:
-    """Views, without the room that the readings have to spare."""
-    atoms, first = len(system.positions), buffer.structures
-    features = None if buffer.features is None else buffer.features[:atoms]
-    rows = buffer.rows[: len(system.cells)], buffer.rows[first : first + atoms]
-    return outputs_of(*rows, features, request.whitening is not None)
+def outputs_for(system: Batch | System, request: Request, buffer: OutputBuffer) -> Outputs:
+    """Views of the buffer's tensors or arrays, cut to the system's size. The flags are still float64."""
+    atoms, first, has_uncertainty = len(system.positions), buffer.structures, request.whitening is not None
+    per_structure, per_atom = buffer.rows[: len(system.cells)], buffer.rows[first : first + atoms]
+    return Outputs(
+        flags=per_structure[:, FLAGS],
+        energy=per_structure[:, ENERGY],
+        stress=per_structure[:, STRESS],
+        volumes=per_structure[:, VOLUME],
+        energies=per_atom[:, ENERGY],
+        forces=per_atom[:, FORCE],
+        stresses=per_atom[:, STRESS],
+        uncertainty=per_structure[:, UNCERTAINTY] if has_uncertainty else None,
+        uncertainties=per_atom[:, UNCERTAINTY] if has_uncertainty else None,
+        features=None if buffer.features is None else buffer.features[:atoms],
+    )

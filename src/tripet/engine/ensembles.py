@@ -27,10 +27,6 @@ class Ensembles:
         self._energy = Llpr(checkpoint, targets["energy"])
         self._with_features: dict[str, Request] = {}
 
-    @property
-    def has_uncertainty(self) -> bool:
-        return self._energy.exists
-
     def energy_uncertainty(self, atoms: Atoms, per_atom: bool = False) -> np.ndarray:
         result = self._run(atoms, self._uncertainty_request)
         return np.asarray(result.uncertainties if per_atom else result.uncertainty)[()]

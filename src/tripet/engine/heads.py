@@ -5,7 +5,7 @@ Pooled features are (atoms, readouts, node width + edge width + 2); see `Ops.rea
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,14 +32,6 @@ class DirectHead:
         return DirectHead(checkpoint.targets[targets[head]].scales[:, None].to(device), "/" in targets[head])
 
 
-class Additive(NamedTuple):
-    """Beside the table, what ranks must add up. An atom that a rank did not run gives zeros."""
-
-    features: Tensor | None
-    whitened: Tensor | None
-    """By structure. Its length is the energy's uncertainty."""
-
-
 @dataclass(frozen=True, eq=False)
 class Request:
     """What one step computes. Each request has CUDA graphs of its own, so callers keep theirs."""
@@ -59,7 +51,8 @@ class Request:
 
     def apply_heads(
         self, pairs: Pairs, pooled: Mapping[str, Tensor], buffer: OutputBuffer, network: Network[Any]
-    ) -> Additive:
+    ) -> Tensor | None:
+        """Write the per-atom outputs. Gives each structure's whitened features, whose length is its uncertainty."""
         elements, whitened = pairs.checked.element_rows, None
         per_atom = buffer.per_atom[: len(elements)]
         for name, head in self.direct.items():
@@ -77,7 +70,7 @@ class Request:
             pieces = features.tensor_split([network.hypers.d_node], dim=2) if self.features == BACKBONE else [features]
             buffer.features[: len(per_atom)] = torch.cat([piece.flatten(1) for piece in pieces], dim=1)
             buffer.features[len(per_atom) :].zero_()
-        return Additive(buffer.features, whitened)
+        return whitened
 
     def add_to_heads(self, per_atom: Tensor, rows: Tensor, pairs: Pairs) -> None:
         """Add a term's rows to a table that the direct heads have written."""
@@ -87,15 +80,14 @@ class Request:
             rows[:, STRESS] /= torch.where(volumes > 0, volumes, 1).index_select(0, structures)[:, None]
         per_atom += rows
 
-    def finish(self, pairs: Pairs, additive: Additive, buffer: OutputBuffer) -> None:
+    def finish(self, pairs: Pairs, whitened: Tensor | None, buffer: OutputBuffer) -> None:
         checked, system = pairs.checked, pairs.system
         if "forces" in self.direct:
             forces = buffer.per_atom[: len(checked.structures), FORCE]
             means = pairs.sum_by_structure(forces) / system.starts.diff()[:, None]
             forces -= means.index_select(0, checked.structures.clamp(max=len(means) - 1))
-        if additive.whitened is not None:
-            out = buffer.per_structure[: len(system.cells), UNCERTAINTY]
-            torch.linalg.vector_norm(additive.whitened, dim=1, out=out)
+        if whitened is not None:
+            torch.linalg.vector_norm(whitened, dim=1, out=buffer.per_structure[: len(system.cells), UNCERTAINTY])
         divisors = checked.volumes
         if head := self.direct.get("stress"):
             # metatrain trains a variant's without the volume. Any other is zero unless all axes are periodic.

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from tripet.model.network import Network
 from tripet.model.wiring import Tokens, pass_messages, run_stage, stage_count
-from tripet.ops.protocol import Domain, EdgeSet, Ops, Part
+from tripet.ops.domain import Domain
+from tripet.ops.protocol import EdgeSet, Ops, Part
 
 _Recording = tuple[Ops[Any, Any], Tokens[Any], Tokens[Any]]
 """One stage of one part, ready to be differentiated: its ops, inputs and outputs."""

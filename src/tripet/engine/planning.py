@@ -2,21 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from tripet.engine.core import Core
-from tripet.engine.domain import RankDomain
 from tripet.engine.heads import Request
 from tripet.engine.memory import GIB, Footprint, free_bytes
-from tripet.engine.partition import cut, parts_between
 from tripet.engine.passes import PartwisePass, edge_rows
 from tripet.engine.ranks import Ranks
 from tripet.errors import OutOfMemoryError
 from tripet.model.network import Network
-from tripet.ops.protocol import Domain, EdgeSet, NeighborList, Pairs
+from tripet.ops.domain import Domain
+from tripet.ops.protocol import EdgeSet, NeighborList, Pairs, Part
 from tripet.structures.output_buffer import OutputBuffer
 from tripet.structures.system import System
 
@@ -65,7 +65,7 @@ class Planner:
 
     def compute(self, system: System, neighbors: NeighborList, request: Request) -> OutputBuffer:
         core, footprint = self.core, self.footprint(request)
-        domain = RankDomain(system, self.ranks) if self.ranks else None
+        domain = Domain(system, self.ranks.wire) if self.ranks else None
         pairs = self.fitted_pairs(domain.system if domain else system, neighbors, domain)
         buffer = core.new_readings(system, request)
         size = len(pairs.checked.structures), pairs.count_edges()
@@ -83,10 +83,6 @@ class Planner:
             domain.restore_order(buffer)
             self.bytes_exchanged = domain.bytes_sent
         return buffer
-
-    def least_bytes(self, footprint: Footprint, atoms: int, edges: int) -> int:
-        fraction = min(1.0, _SMALLEST_PART_ATOMS / max(atoms, 1))
-        return footprint.between_stages.of(atoms, edges) + int(fraction * footprint.stage.of(atoms, edges))
 
     def _runs_whole(self, footprint: Footprint, atoms: int, edges: int, available: int) -> bool:
         need, largest = footprint.whole.of(atoms, edges), _LARGEST_PART["cpu"]
@@ -106,18 +102,22 @@ class Planner:
     ) -> None:
         device = self.core.device
         starts = edge_set.starts[: own.stop + 1].cpu().numpy().astype(np.int64)
+        # costs[i] is the memory of all atoms before atom i, so equal steps in it give parts of nearly equal size.
         costs = footprint.stage.per_atom * np.arange(len(starts)) + footprint.stage.per_edge * starts
         size = own.stop - own.start, edge_rows(edge_set, domain)
-        room = available - footprint.between_stages.of(*size)
+        stored = footprint.between_stages.of(*size)
+        room, smallest = available - stored, min(1.0, _SMALLEST_PART_ATOMS / max(size[0], 1))
         keep = bool(footprint.whole.of(*size) <= room)
-        if not keep and (need := self.least_bytes(footprint, *size)) > available:
+        if not keep and (need := stored + int(smallest * footprint.stage.of(*size))) > available:
             raise OutOfMemoryError(
                 f"out of memory on {device}: {size[0]:,} atoms need {need / GIB:.3g} GiB for activations, "
                 f"and {max(available, 0) / GIB:.3g} GiB are available"
             )
         part_bytes = min(room, _LARGEST_PART[device.type])
         pieces = 1 if keep and device.type == "cuda" else -(-(costs[own.stop] - costs[own.start]) // part_bytes)
-        parts = parts_between(cut(costs, own, pieces), starts)
+        cuts = costs.searchsorted(np.linspace(costs[own.start], costs[own.stop], pieces + 1).round())
+        ranges = pairwise(np.unique(cuts).tolist())
+        parts = [Part(slice(first, end), slice(int(starts[first]), int(starts[end]))) for first, end in ranges]
         self.check_kernels(self, max((part.atoms.stop - part.atoms.start for part in parts), default=0), True)
         PartwisePass(network, edge_set, parts, domain, pooled).run(gradients, keep)
         self.parts = len(parts)

@@ -15,7 +15,7 @@ from torch import Tensor
 from tripet.checkpoint.contents import Checkpoint
 from tripet.checkpoint.hub import DEFAULT_MODEL, locate
 from tripet.checkpoint.reader import read_checkpoint
-from tripet.engine.core import Product
+from tripet.engine.core import Core, Product
 from tripet.engine.engine import Engine
 from tripet.engine.ensembles import Ensembles
 from tripet.engine.functionals import warn_of_other_functional
@@ -81,7 +81,9 @@ class Potential:
             self._request = self._usual_request()
         is_fused = self._is_fused(arithmetic)
         check = self._first_use_check() if is_fused else None
-        self._engine = Engine(checkpoint, self._targets, arithmetic, is_fused, self.device, budget, ranks, folding)
+        self._engine = Engine(
+            Core(checkpoint, self._targets, arithmetic, is_fused, self.device, folding), budget, ranks
+        )
         if check:
             self._engine.planner.check_kernels = partial(check.ensure, self._request)
         self.dispersion: str | None = None
@@ -123,9 +125,8 @@ class Potential:
 
     @cached_property
     def ensembles(self) -> Ensembles:
-        return Ensembles(
-            self.checkpoint, self._targets, self._engine.core, partial(_single_result, self._engine, self.untuned)
-        )
+        run = partial(_single_result, self._engine, self.untuned)
+        return Ensembles(self.checkpoint, self._targets, self._engine.core, run)
 
     def free_memory(self) -> None:
         """Give a GPU back what is kept there between calls, other than the weights. Later calls capture anew."""
@@ -190,9 +191,10 @@ class Potential:
 
     def loop(self, system: System, step: Step, state: Sequence[Tensor]) -> Loop:
         """To repeat `step` on `system`. `state` has every other tensor that it changes."""
-        compute = partial(self.compute, system)
-        if self._engine.replayer and self._engine.replayer.can_capture and not self._average:
-            return ReplayedLoop(step, compute, self._engine, system, state, self._request)
+        compute, replayer = partial(self.compute, system), self._engine.replayer
+        if replayer and replayer.can_capture and not self._average:
+            guarded = partial(self._engine.guarded, len(system.positions), self._request)
+            return ReplayedLoop(step, compute, replayer, system, state, self._request, guarded)
         return Loop(step, compute)
 
     @cached_property
@@ -226,11 +228,9 @@ class Potential:
         options = replace(self.options, device=self.device, fused=False, distributed=False, memory_budget=None)
         options = replace(options, rotational_average_order=None, rotational_average_batch_size=None)
         card = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "Triton's interpreter"
-        settings = (
-            f"{self._targets} {replace(options, device=None, variants=None, precision='', strategy=self.strategy)}"
-        )
+        settings = replace(options, device=None, variants=None, precision="", strategy=self.strategy)
         plain = partial(_plain_result, self.checkpoint, options)
-        return FirstUseCheck(self.checkpoint, self.precision, card, settings, plain)
+        return FirstUseCheck(self.checkpoint, self.precision, card, f"{self._targets} {settings}", plain)
 
     def _results(
         self, group: list[Structure], first: int | None, meanwhile: Callable[[], object] | None = None

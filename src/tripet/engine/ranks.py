@@ -1,7 +1,6 @@
 """The processes of a `torchrun` or MPI job."""
 
 import atexit
-import hashlib
 import os
 import socket
 from dataclasses import dataclass
@@ -10,9 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tripet.errors import InputError
 from tripet.numerics.selection import select_device
-from tripet.structures.packing import Batch
 
 
 @dataclass(frozen=True)
@@ -47,20 +44,12 @@ def join_ranks(
 
 def take_device(device: str | torch.device | None) -> torch.device:
     """Make it the current one. Unless `device` names one GPU, each rank takes its own."""
-    chosen = _own_card() if _takes_own_card(device) else select_device(device)
+    chosen = select_device(device)
     if chosen.type == "cuda":
+        if device is None or torch.device(device).index is None:
+            chosen = _own_card()
         torch.cuda.set_device(chosen)
     return chosen
-
-
-def require_same_system(batch: Batch, ranks: Ranks) -> None:
-    # Spare atoms may hold anything.
-    batch = batch._replace(positions=batch.positions[: batch.starts[-1]], numbers=batch.numbers[: batch.starts[-1]])
-    digest = hashlib.blake2b(b"".join(array.tobytes() for array in batch), digest_size=7).digest()
-    extremes = torch.tensor([1, -1], device=ranks.wire) * int.from_bytes(digest)
-    dist.all_reduce(extremes, dist.ReduceOp.MAX)
-    if extremes.sum():
-        raise InputError("the ranks were given different structures; each must make the same calls, from one seed")
 
 
 def _wire(device: torch.device) -> torch.device:
@@ -72,10 +61,6 @@ def _wire(device: torch.device) -> torch.device:
     if backends.get("cuda") == "nccl":
         dist.all_gather_object(cards, _card_name(device))
     return device if _has_card_for_each(cards) else torch.device("cpu")
-
-
-def _takes_own_card(device: str | torch.device | None) -> bool:
-    return select_device(device).type == "cuda" and (device is None or torch.device(device).index is None)
 
 
 def _own_card() -> torch.device:

@@ -37,6 +37,9 @@ _REPLAY_SHARE = 0.4
 _FEW_EDGES = 2**16
 """Up to here spare room for edges is cheap, and saves captures."""
 
+_EDGE_HEADROOM = 1.1
+"""Extra room for edges after a loop overflows, since edges that have grown once are likely to grow further."""
+
 _SMALL_POOL = GIB // 2
 
 
@@ -56,6 +59,14 @@ class CaptureSlot:
     rehearsed: set[Request] = field(default_factory=set)
     too_large: set[Request] = field(default_factory=set)
     """For a graph, and so large that trying again could gain little."""
+
+    def grow(self) -> bool:
+        """Whether a step has overflowed since the last call. If so, the next capture will have more room."""
+        has_grown, neighbors = self.neighbors.grow(), self.neighbors
+        if has_grown and neighbors.edge_demand > self.edge_room:
+            neighbors.edge_demand = int(_EDGE_HEADROOM * neighbors.edge_demand)
+            self.replays.clear()  # A larger graph could not reuse their memory.
+        return has_grown
 
 
 class Replayer:
@@ -139,7 +150,8 @@ class Replayer:
                 warnings.warn(f"a step could not be captured, so it runs more slowly: {reason}", stacklevel=1)
                 return None
         self.captures += 1
-        return Replay(graph, buffer)
+        slot.replays[request] = Replay(graph, buffer)
+        return slot.replays[request]
 
     def _first_step(self, staging: Staging, slot: CaptureSlot, request: Request) -> OutputBuffer:
         """Capture it and replay it, or else run it from Python."""
@@ -151,7 +163,7 @@ class Replayer:
         with self._core.backend.running():
             staging.gather()  # The room for pairs and edges is fitted to these inputs.
             if request not in slot.too_large and (replay := self.capture(slot, request, around)):
-                slot.replays[request], self._planner.parts = replay, 1
+                self._planner.parts = 1
                 replay.graph.replay()
                 return replay.buffer
             if self._pool:

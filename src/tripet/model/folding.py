@@ -89,10 +89,8 @@ class WeightFolder(Generic[Prepared]):
         return Embedding(self._store(rows), key, rows.shape[1])
 
     def tensor(self, name: str) -> Tensor:
-        weight, dtype = (
-            self._checkpoint.weights[name],
-            self._backend.dtype if self._folding.trainable else torch.float64,
-        )
+        weight = self._checkpoint.weights[name]
+        dtype = self._backend.dtype if self._folding.trainable else torch.float64
         return weight.to(self._folding.device, copy=not weight.requires_grad).to(dtype)
 
     def conditioning(self) -> Embedding:
@@ -112,9 +110,8 @@ class WeightFolder(Generic[Prepared]):
         combine = None
         if not residual:
             norm = self._norm(f"combination_norms.{index}", "LayerNorm")
-            hidden = replace(
-                _after_norm(self._linear(f"combination_mlps.{index}.0"), norm), norm=None, input_sections=2
-            )
+            hidden = _after_norm(self._linear(f"combination_mlps.{index}.0"), norm)
+            hidden = replace(hidden, norm=None, input_sections=2)
             combine = self._silu_mlp(hidden, self._linear(f"combination_mlps.{index}.2"))
         return GnnLayer(
             node_embedding=None if embedding is None else self.embedding(embedding, "element"),
@@ -175,9 +172,8 @@ class WeightFolder(Generic[Prepared]):
         node_output = edge_output
         if hypers.d_node != hypers.d_pet:
             expansion = self._linear(f"{name}.center_expansion")
-            wide_node, embedding = self._wide_node(
-                name, _chained(output, expansion) if pre_norm else expansion, embedding
-            )
+            expansion = _chained(output, expansion) if pre_norm else expansion
+            wide_node, embedding = self._wide_node(name, expansion, embedding)
             if pre_norm and wide_node.expansion:
                 node_output, wide_node = wide_node.expansion, replace(wide_node, expansion=None)
         block = Block(
@@ -195,11 +191,8 @@ class WeightFolder(Generic[Prepared]):
 
         In an orthogonal basis of that span an RMSNorm is unchanged, and the widest product is several times shorter.
         """
-        contraction, lift, norm = (
-            self._linear(f"{name}.center_contraction"),
-            None,
-            self._norm(f"{name}.norm_center_features"),
-        )
+        contraction, lift = self._linear(f"{name}.center_contraction"), None
+        norm = self._norm(f"{name}.norm_center_features")
         hidden = _after_norm(self._linear(f"{name}.center_mlp.w_in"), norm)
         width, span = self._hypers.d_node, self._hypers.d_pet + len(self._checkpoint.elements) + 1
         # A QR at every step of training would cost more than it saves.
@@ -208,10 +201,8 @@ class WeightFolder(Generic[Prepared]):
             basis = torch.linalg.qr(torch.cat([expansion.weight, embedding.T, expansion.bias[:, None]], dim=1).cpu())[0]
             stretch = (width / span) ** 0.5  # Keeps the mean square, which is now over fewer values.
             up, down = basis.to(embedding) * stretch, basis.to(embedding).T / stretch
-            embedding, expansion = (
-                embedding @ down.T,
-                replace(expansion, weight=down @ expansion.weight, bias=down @ expansion.bias),
-            )
+            embedding = embedding @ down.T
+            expansion = replace(expansion, weight=down @ expansion.weight, bias=down @ expansion.bias)
             contraction, hidden = (replace(layer, weight=layer.weight @ up) for layer in (contraction, hidden))
             lift = self._prepare(Linear(f"{name}.center_lift", up, up.new_zeros(width)))
         hidden, output = self._feed_forward(hidden, self._linear(f"{name}.center_mlp.w_out"))

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from tripet.checkpoint.contents import Hypers
-from tripet.ops.indexing import Array, gather, library_of, tensor_of
+from tripet.ops.domain import Domain
+from tripet.ops.indexing import Array, gather, in_order_of_reverses, library_of, tensor_of
 from tripet.ops.pair_list import PairList
-from tripet.ops.protocol import Domain
 from tripet.ops.radii import atom_radii, log_cutoff_weight
 from tripet.ops.weights import Key
 
@@ -58,13 +58,6 @@ def keys_of(atoms: slice, own: Edges[Array], elements: Array, conditions: Array)
         "neighbor_element": gather(elements, own.neighbors),
         "condition": conditions[atoms],
     }
-
-
-def in_order_of_reverses(centres: Array, neighbors: Array, atoms: int) -> Array:
-    """The edges' indices, sorted as their reverses are. If all edges are given, that is each one's reverse."""
-    keys = (neighbors.long() if isinstance(neighbors, Tensor) else neighbors) * atoms + centres
-    # Negating shifts reverses their order, so the images of one pair come backwards in the reversed pair.
-    return len(centres) - 1 - library_of(keys).flipud(keys).argsort(stable=True)
 
 
 class _FromOwners(torch.autograd.Function):

@@ -42,3 +42,10 @@ def sum_into(count: int, index: Array, values: Array) -> Array:
         return np.bincount(places.ravel(), values.ravel(), count * width).reshape(count, width)
     totals = values.new_zeros(count, *values.shape[1:])
     return totals.index_put((index,), values, accumulate=True) if values.is_cuda else totals.index_add(0, index, values)
+
+
+def in_order_of_reverses(centres: Array, neighbors: Array, atoms: int) -> Array:
+    """The edges' indices, sorted as their reverses are. If all edges are given, that is each one's reverse."""
+    keys = (neighbors.long() if isinstance(neighbors, Tensor) else neighbors) * atoms + centres
+    # Negating shifts reverses their order, so the images of one pair come backwards in the reversed pair.
+    return len(centres) - 1 - library_of(keys).flipud(keys).argsort(stable=True)

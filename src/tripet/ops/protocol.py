@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tripet.numerics.precisions import Precision
 from tripet.ops.dispersion import Dispersion
+from tripet.ops.domain import Domain
 from tripet.ops.weights import AffineNorm, Attention, Embedding, Head, Linear, Mlp, Prepared, WeightBuffers
 from tripet.structures.output_buffer import OutputBuffer
 from tripet.structures.system import CheckResults, System
@@ -29,43 +30,6 @@ class Part:
 
     atoms: slice
     edges: slice
-
-
-class Domain(Protocol):
-    """One rank's part in a step. It holds only the pairs whose centres are its own atoms.
-
-    The methods work in place, and all ranks must call them together. Rows by edge are the rank's own edges, then
-    `copies` of those of their reverses that other ranks own.
-    """
-
-    @property
-    def atoms(self) -> slice: ...
-
-    @property
-    def most_atoms(self) -> int:
-        """That any rank has of a system with tensors this long."""
-
-    @property
-    def leads(self) -> bool:
-        """True on one rank."""
-
-    @property
-    def copies(self) -> int:
-        """Known after `find_reverse`."""
-
-    def add_up(self, values: Tensor) -> None: ...
-
-    def take_largest(self, values: Tensor) -> None: ...
-
-    def take_from_owners(self, by_atom: Tensor) -> None: ...
-
-    def find_reverse(self, centres: Tensor, neighbors: Tensor) -> Tensor:
-        """The row of each own edge's reverse."""
-
-    def fill_copies(self, by_edge: Tensor) -> None: ...
-
-    def return_gradients(self, by_edge: Tensor) -> None:
-        """Add the copies' rows to those of the edges that they copy."""
 
 
 class Ops(Protocol[Rows, Prepared]):
@@ -121,12 +85,11 @@ class Ops(Protocol[Rows, Prepared]):
 class EdgeSet(Protocol):
     """One step's edges. Its ops add energies and geometry gradients to it."""
 
+    reverse: Tensor
+
     @property
     def starts(self) -> Tensor:
         """Atom i owns edges starts[i] to starts[i + 1]."""
-
-    @property
-    def reverse(self) -> Tensor: ...
 
     def ops(self, part: Part | None = None, by_weights: bool = False) -> Ops[Any, Any]:
         """If torch's grad mode is on, they save what the gradient by the geometry, or by the weights, needs."""
@@ -141,11 +104,8 @@ class EdgeSet(Protocol):
 class Pairs(Protocol):
     """One step's system, checked, and its pairs within reach. A flagged structure has none."""
 
-    @property
-    def system(self) -> System: ...
-
-    @property
-    def checked(self) -> CheckResults: ...
+    system: System
+    checked: CheckResults
 
     def count_edges(self) -> int:
         """Reads the device."""
@@ -165,10 +125,6 @@ class Pairs(Protocol):
 
 class Term(Protocol):
     """A part of the energy that is added to the network's."""
-
-    @property
-    def reach(self) -> float:
-        """In Å, how far `Pairs` must reach for it. Each rank adds its own pairs' part; at 0, one rank adds it all."""
 
     def add_to(self, per_atom: Tensor, pairs: Any) -> None:
         """Add each atom's energy, force and virial. `pairs` are the backend's own."""
@@ -201,9 +157,8 @@ class NeighborList(Protocol):
 class Backend(Protocol[_Made]):
     """One model's operations, on one device."""
 
-    @property
-    def dtype(self) -> torch.dtype:
-        """Of activations."""
+    dtype: torch.dtype
+    """The type of activations."""
 
     @property
     def searches(self) -> int:
@@ -220,7 +175,7 @@ class Backend(Protocol[_Made]):
     def store(self, values: Tensor) -> Tensor:
         """The other weights, as the ops read them."""
 
-    def zbl(self, constants: Tensor, reach: float) -> Term: ...
+    def zbl(self, constants: Tensor) -> Term: ...
 
     def dispersion(self, constants: Dispersion) -> FarTerm: ...
 

@@ -1,11 +1,9 @@
 """Where a step writes its outputs: one float64 buffer, so that one copy takes them to the host."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-from tripet.structures.system import Outputs
 
 COLUMNS = 11
 """Of a row, for an atom or a structure alike."""
@@ -43,19 +41,3 @@ class OutputBuffer(NamedTuple):
 def structure_rows(structures: int) -> int:
     """An even count keeps the atoms' rows on the alignment that the kernels were compiled for."""
     return structures + structures % 2
-
-
-def outputs_of(per_structure: Any, per_atom: Any, features: Any, has_uncertainty: bool) -> Outputs:
-    """Views of tensors or of arrays. The flags are still float64."""
-    return Outputs(
-        flags=per_structure[:, FLAGS],
-        energy=per_structure[:, ENERGY],
-        stress=per_structure[:, STRESS],
-        volumes=per_structure[:, VOLUME],
-        energies=per_atom[:, ENERGY],
-        forces=per_atom[:, FORCE],
-        stresses=per_atom[:, STRESS],
-        uncertainty=per_structure[:, UNCERTAINTY] if has_uncertainty else None,
-        uncertainties=per_atom[:, UNCERTAINTY] if has_uncertainty else None,
-        features=features,
-    )

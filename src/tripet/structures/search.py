@@ -74,14 +74,14 @@ def refuse_too_many_pairs(pairs: int, radius: float) -> None:
         raise StructureError(f"there are more than {MAX_PAIRS:,} pairs of atoms within {radius:g} Å")
 
 
-def refuse_coincident_atoms(positions: np.ndarray, lattice: np.ndarray, structure: int | None = None) -> None:
+def refuse_coincident_atoms(positions: np.ndarray, lattice: np.ndarray) -> None:
     cell, _ = _reduced_cell(lattice)
     periodic = np.any(lattice, axis=1)
     wraps = np.floor(positions @ np.linalg.inv(cell)) * periodic
     pairs, _ = half_pairs(positions - wraps @ cell, cell, periodic, 2 * COINCIDENT_DISTANCE)
     if len(pairs):
         first, second = min(map(sorted, pairs.tolist()))
-        raise StructureError(f"atoms {first} and {second} are at the same point", structure)
+        raise StructureError(f"atoms {first} and {second} are at the same point")
 
 
 def _too_dense(neighbors: float, radius: float) -> StructureError:
@@ -113,9 +113,8 @@ def _sorted_pairs(
     if most > 2 * MAX_NEIGHBORS:
         raise _too_dense(most, radius)
     # The system would kill the process rather than refuse the memory. Small searches skip the look-up.
-    if (
-        need := total * len(own) / len(positions) * HOST_BYTES_PER_PAIR
-    ) > 2**28 and need > host_memory.available_bytes():
+    need = total * len(own) / len(positions) * HOST_BYTES_PER_PAIR
+    if need > 2**28 and need > host_memory.available_bytes():
         raise OutOfMemoryError(f"out of memory on the host: {len(positions):,} atoms need {need / 2**30:.3g} GiB")
     wraps = np.floor(fractions).astype(np.int64) * periodic
     pairs, shifts = half_pairs(positions - wraps @ cell, cell, periodic, radius)

@@ -27,9 +27,9 @@ class SkinnedList:
         candidates = find_candidates(positions, lattice, radius, centres)
         return SkinnedList(positions.copy(), lattice, radius, centres, candidates)
 
-    def covers(self, positions: np.ndarray, lattice: np.ndarray, reach: float) -> bool:
+    def covers(self, positions: np.ndarray, lattice: np.ndarray, centres: range, reach: float) -> bool:
         """An unlisted pair was over `radius` apart; bound how far strain and motion can have closed that."""
-        if len(positions) != len(self.positions):
+        if len(positions) != len(self.positions) or centres != self.centres:
             return False
         moves, least_stretch = positions - self.positions, 1.0
         if not np.array_equal(self.lattice, lattice):

@@ -10,8 +10,9 @@ from tripet.backends.plain.backend import PlainBackend
 from tripet.backends.plain.ops import PlainLinear, prepare
 from tripet.checkpoint.contents import Hypers
 from tripet.numerics.precisions import Precision
+from tripet.ops.domain import Domain
 from tripet.ops.pair_list import PairList
-from tripet.ops.protocol import Domain, EdgeSet
+from tripet.ops.protocol import EdgeSet
 from tripet.ops.weights import Linear, WeightBuffers
 from tripet.structures.system import CheckResults
 

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from tripet.backends.cpu.ops import CpuOps
 from tripet.checkpoint.contents import Hypers
+from tripet.ops.domain import Domain
 from tripet.ops.edges import edges_of, keys_of
 from tripet.ops.indexing import sum_into
 from tripet.ops.pair_list import PairList, add_forces_and_virials
-from tripet.ops.protocol import Domain, Part
+from tripet.ops.protocol import Part
 from tripet.ops.radii import SMALLEST_RADIUS, atom_radii, bump_logit, bump_logit_slope, solver_rounds
 from tripet.structures.output_buffer import ENERGY
 from tripet.structures.system import CheckResults

@@ -19,8 +19,9 @@ from tripet.checkpoint.contents import Hypers
 from tripet.errors import StructureError
 from tripet.numerics.precisions import Precision
 from tripet.numerics.torch_state import exact_arithmetic
+from tripet.ops.domain import Domain
 from tripet.ops.pair_list import PairList, pairs_within
-from tripet.ops.protocol import Domain, EdgeSet
+from tripet.ops.protocol import EdgeSet
 from tripet.ops.weights import Linear, WeightBuffers
 from tripet.structures.checks import Checker
 from tripet.structures.packing import Batch
@@ -113,11 +114,7 @@ class PlainNeighborList:
             try:
                 elements[atoms], lattice, volumes[index], conditions[index] = self._backend.checker(structure)
                 flags[index], kept = Flag.CROWDED, old.pop(index, None)
-                if (
-                    kept is None
-                    or kept.centres != centres
-                    or not kept.covers(structure.positions, lattice, self._reach)
-                ):
+                if kept is None or not kept.covers(structure.positions, lattice, centres, self._reach):
                     del kept  # Frees the old list before the new one is made.
                     kept, has_searched = SkinnedList.find(structure.positions, lattice, radius, centres), True
             except StructureError:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tripet.backends.plain.pairs import PlainPairs
 from tripet.ops.dispersion import SELF, SHARPNESS, STEEPNESS, Dispersion, Reach
-from tripet.ops.protocol import Domain
+from tripet.ops.domain import Domain
 from tripet.structures.output_buffer import ENERGY, FORCE, STRESS
 from tripet.structures.packing import Batch, Structure
 from tripet.structures.voigt import to_voigt

@@ -6,9 +6,10 @@ from torch import Tensor
 from tripet.backends.plain.ops import PlainOps, storage_dtype
 from tripet.checkpoint.contents import Hypers
 from tripet.numerics.precisions import Precision
+from tripet.ops.domain import Domain
 from tripet.ops.edges import Edges, keys_of, select_edges
 from tripet.ops.pair_list import PairList, add_by_autograd
-from tripet.ops.protocol import Domain, Part
+from tripet.ops.protocol import Part
 from tripet.structures.output_buffer import ENERGY
 from tripet.structures.system import CheckResults
 

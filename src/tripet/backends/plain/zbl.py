@@ -17,7 +17,6 @@ class PlainZbl:
     """A `Term`."""
 
     constants: Tensor
-    reach: float
 
     def add_to(self, per_atom: Tensor, pairs: PlainPairs) -> None:
         near, elements = pairs.near.differentiable(), pairs.checked.element_rows.long()

@@ -18,7 +18,7 @@ from tripet.backends.kernels.geometry.pairs import FusedPairs
 from tripet.backends.kernels.launch import ceil_div, launch
 from tripet.backends.kernels.primitives import INTERPRETED
 from tripet.ops import dispersion
-from tripet.ops.protocol import Domain
+from tripet.ops.domain import Domain
 from tripet.structures import output_buffer
 
 _STEEPNESS, _SHARPNESS = tl.constexpr(dispersion.STEEPNESS), tl.constexpr(dispersion.SHARPNESS)

@@ -25,7 +25,7 @@ from tripet.backends.kernels.geometry.pairs import FusedPairs
 from tripet.backends.kernels.geometry.search import MAX_NEIGHBORS
 from tripet.backends.kernels.launch import ceil_div, launch
 from tripet.backends.kernels.primitives import INTERPRETED
-from tripet.ops.protocol import Domain
+from tripet.ops.domain import Domain
 
 TILE = tl.constexpr(8)
 """Atoms. In water, tiles of 8 bring 1.7 times the pairs that are within D3's reach."""

@@ -9,7 +9,7 @@ from tripet.backends.kernels.geometry.arrays import EDGE_COUNT, MOST_CANDIDATES,
 from tripet.backends.kernels.geometry.pairs import FusedPairs, ModelOnCard
 from tripet.backends.kernels.geometry.survey import survey
 from tripet.backends.kernels.launch import launch
-from tripet.ops.protocol import Domain
+from tripet.ops.domain import Domain
 from tripet.structures.capacities import round_up
 from tripet.structures.search import MAX_NEIGHBORS, refuse_too_many_pairs
 from tripet.structures.system import CheckResults, System

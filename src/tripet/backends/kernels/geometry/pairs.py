@@ -27,7 +27,7 @@ from tripet.backends.kernels.network.edge_set import FusedEdgeSet
 from tripet.backends.kernels.network.rows import RowSet
 from tripet.checkpoint.contents import Hypers
 from tripet.numerics.precisions import Precision
-from tripet.ops.protocol import Domain
+from tripet.ops.domain import Domain
 from tripet.structures.output_buffer import OutputBuffer
 from tripet.structures.system import CheckResults, System
 
@@ -92,16 +92,8 @@ class FusedPairs:
             log_weight_slopes=self._doubles(room),
         )
         counts = self.live_edges, self._ends, self.searched.demand, capacity
-        launch(
-            fill_edges,
-            self._atoms,
-            self.listed,
-            self.near,
-            edges,
-            *counts,
-            self._model.hypers.cutoff_function,
-            num_warps=self.warps,
-        )
+        arguments = self.listed, self.near, edges, *counts, self._model.hypers.cutoff_function
+        launch(fill_edges, self._atoms, *arguments, num_warps=self.warps)
         paired = None
         if self._domain:
             edges.reverse[:capacity] = self._domain.find_reverse(edges.centres[:capacity], edges.neighbors[:capacity])
@@ -126,22 +118,12 @@ class FusedPairs:
         hypers, atoms, by_radius = self._model.hypers, self._atoms, self._doubles(self._atoms)
         if domain := self._domain:
             own = self.count_edges()
-            totals = NetworkTotals(
-                totals.node_energies, *(_with_copies(by_edge[:own], domain) for by_edge in totals[1:])
-            )
+            by_edge = (_with_copies(values[:own], domain) for values in totals[1:])
+            totals = NetworkTotals(totals.node_energies, *by_edge)
         launch(sum_edges, atoms, per_atom, by_radius, edges, totals, hypers.num_heads, num_warps=1)
         self._take_from_owners(by_radius)
-        launch(
-            sum_near_pairs,
-            atoms,
-            per_atom,
-            by_radius,
-            self.listed,
-            self.near,
-            hypers.radius_method,
-            self._probes,
-            num_warps=self.warps,
-        )
+        method = hypers.radius_method, self._probes
+        launch(sum_near_pairs, atoms, per_atom, by_radius, self.listed, self.near, *method, num_warps=self.warps)
 
     def _take_from_owners(self, of_radii: Tensor) -> None:
         if self._domain and self._model.hypers.radius_method != "fixed":

@@ -21,19 +21,10 @@ class FusedZbl:
     """A `Term`."""
 
     constants: Tensor
-    reach: float
 
     def add_to(self, per_atom: Tensor, pairs: FusedPairs) -> None:
-        launch(
-            add_zbl,
-            len(per_atom),
-            per_atom,
-            pairs.listed,
-            pairs.near,
-            self.constants,
-            len(self.constants),
-            num_warps=pairs.warps,
-        )
+        arguments = per_atom, pairs.listed, pairs.near, self.constants, len(self.constants)
+        launch(add_zbl, len(per_atom), *arguments, num_warps=pairs.warps)
 
 
 @triton.jit(do_not_specialize=["elements"])

@@ -1,5 +1,6 @@
-"""One rank's share of one step: which atoms are its own, and what it exchanges with the other ranks."""
+"""Domain decomposition: which atoms one rank owns in a step, and what it exchanges with the other ranks."""
 
+import hashlib
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -7,9 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tripet.engine.ranks import Ranks, require_same_system
-from tripet.errors import StructureError
-from tripet.ops.edges import in_order_of_reverses
+from tripet.errors import InputError, StructureError
+from tripet.ops.indexing import in_order_of_reverses
 from tripet.structures.checks import checked_geometry
 from tripet.structures.output_buffer import OutputBuffer
 from tripet.structures.packing import Batch
@@ -17,19 +17,20 @@ from tripet.structures.search import cell_axes
 from tripet.structures.system import System
 
 
-class RankDomain:
-    """See `Domain`. The step runs on `system`, in which each rank's atoms are one range.
+class Domain:
+    """This rank's `atoms`, a range of the reordered `system`. The rank holds only the pairs whose centres they are.
 
-    The division depends on nothing but the system, and so neither do a result's bits.
+    The methods work in place, and all ranks must call them together. Arrays by edge hold the rank's own edges, and then
+    `copies` of those reversed edges that other ranks own. The division depends only on the system, as the bits must.
     """
 
-    def __init__(self, system: System, ranks: Ranks) -> None:
-        batch = Batch.read(system)
-        require_same_system(batch, ranks)
-        self._ranks, self.leads, self.bytes_sent = ranks, ranks.rank == 0, 0
-        self._bounds = [int(batch.starts[-1]) * rank // ranks.size for rank in range(ranks.size + 1)]
-        self.atoms = slice(*self._bounds[ranks.rank :][:2])
-        self.most_atoms = -(-len(batch.positions) // ranks.size)
+    def __init__(self, system: System, wire: torch.device) -> None:
+        batch, rank, ranks = Batch.read(system), dist.get_rank(), dist.get_world_size()
+        _require_same_system(batch, wire)
+        self._wire, self._rank, self.leads, self.bytes_sent = wire, rank, rank == 0, 0
+        self._bounds = [int(batch.starts[-1]) * index // ranks for index in range(ranks + 1)]
+        self.atoms = slice(*self._bounds[rank : rank + 2])
+        self.most_atoms = -(-len(batch.positions) // ranks)  # No rank owns more of a system with this capacity.
         # One rank decides, since machines that round differently might put an atom on different sides of a cut.
         self._order = torch.zeros_like(system.numbers)
         if self.leads:
@@ -53,9 +54,10 @@ class RankDomain:
         self.add_up(by_atom)
 
     def find_reverse(self, centres: Tensor, neighbors: Tensor) -> Tensor:
-        rank, count = self._ranks.rank, len(centres)
+        """The row of each own edge's reverse. It also settles which edges are sent to which rank."""
+        rank, count = self._rank, len(centres)
         owners = torch.bucketize(neighbors, neighbors.new_tensor(self._bounds[1:]), right=True)
-        by_owner, self._counts = owners.argsort(stable=True), owners.bincount(minlength=self._ranks.size).tolist()
+        by_owner, self._counts = owners.argsort(stable=True), owners.bincount(minlength=len(self._bounds) - 1).tolist()
         before, inner, after = by_owner.tensor_split([sum(self._counts[:rank]), sum(self._counts[: rank + 1])])
         self._sent, self._counts[rank] = torch.cat([before, after]), 0
         # Each rank sends its edges in its own order, so they arrive in the order of the whole system's edges.
@@ -74,20 +76,31 @@ class RankDomain:
         by_edge[len(by_edge) - self.copies :] = self._swap(by_edge[self._sent])
 
     def return_gradients(self, by_edge: Tensor) -> None:
+        """Add the copies' rows to those of the edges that they copy."""
         by_edge[self._sent] += self._swap(by_edge[len(by_edge) - self.copies :])
 
     def _swap(self, rows: Tensor) -> Tensor:
-        outgoing = rows.to(self._ranks.wire)
+        outgoing = rows.to(self._wire)
         incoming = torch.empty_like(outgoing)
         dist.all_to_all_single(incoming, outgoing, self._counts, self._counts)
         self.bytes_sent += outgoing.nbytes
         return incoming.to(rows.device)
 
     def _reduce(self, values: Tensor, operation: "dist.ReduceOp.RedOpType") -> None:
-        sent = values.to(self._ranks.wire)
+        sent = values.to(self._wire)
         dist.all_reduce(sent, operation)
         values.copy_(sent)
         self.bytes_sent += values.nbytes
+
+
+def _require_same_system(batch: Batch, wire: torch.device) -> None:
+    # Spare atoms may hold anything.
+    batch = batch._replace(positions=batch.positions[: batch.starts[-1]], numbers=batch.numbers[: batch.starts[-1]])
+    digest = hashlib.blake2b(b"".join(array.tobytes() for array in batch), digest_size=7).digest()
+    extremes = torch.tensor([1, -1], device=wire) * int.from_bytes(digest)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX)
+    if extremes.sum():
+        raise InputError("the ranks were given different structures; each must make the same calls, from one seed")
 
 
 def _order_by_space(positions: Tensor, batch: Batch, bounds: Sequence[int]) -> Tensor:
