@@ -56,7 +56,7 @@ class Core:
         hypers, folding = checkpoint.hypers, folding or Folding()
         self.hypers, self.is_fused, self.device, self._arithmetic = hypers, is_fused, device, arithmetic
         self._checkpoint, self._targets, self._buffers = checkpoint, targets, WeightBuffers(device)
-        self._folding = replace(folding, device=folding.device or device)
+        self._folding = replace(folding, device=folding.device or device, balances={})
         self.checker = Checker(checkpoint.elements, hypers)
         if (folding.device or device).type == "cpu":
             reuse_freed_memory()

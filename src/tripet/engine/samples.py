@@ -1,6 +1,7 @@
 """Small structures of a model's own elements, and how far a result on one is from the float64 result."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from ase import Atoms
@@ -48,8 +49,8 @@ def values_of(result: Result, atoms: Atoms) -> Values:
 
 def relative_errors(values: Values, exact: Values) -> dict[str, float]:
     """RMS errors over the RMS force. An energy has no scale of its own, since its zero is arbitrary."""
-    scale = max(_rms(exact["forces"]), _LEAST_FORCE)
-    return {name: _rms(values[name] - exact[name]) / scale for name in values}
+    scale = max(rms(exact["forces"]), _LEAST_FORCE)
+    return {name: rms(values[name] - exact[name]) / scale for name in values}
 
 
 def limits_for(precision: str, names: Iterable[str], fp32_errors: dict[str, float] | None = None) -> dict[str, float]:
@@ -60,5 +61,5 @@ def limits_for(precision: str, names: Iterable[str], fp32_errors: dict[str, floa
     }
 
 
-def _rms(values: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(np.square(values))))
+def rms(values: Any) -> float:
+    return float(np.sqrt(np.mean(np.square(values)))) if np.size(values) else 0.0

@@ -1,7 +1,8 @@
 """Fold a checkpoint's weights into the fewest operations that give the same function. Autograd can follow it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Generic
 
 import torch
@@ -27,6 +28,8 @@ from tripet.ops.weights import (
 )
 from tripet.structures.voigt import to_voigt
 
+_LAYER_NORM = Norm(True, LAYER_NORM_EPSILON)
+
 
 @dataclass(frozen=True)
 class Folding:
@@ -36,6 +39,8 @@ class Folding:
     """Where, if not on the device that runs the steps. The plain backend leaves its products there."""
     trainable: bool = False
     """Whether they will be folded again at every step. They are then folded in the backend's dtype, not in float64."""
+    balances: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """In training, each layer's powers of two from the first fold. Any powers of two give the same function."""
 
 
 def projections_of(last_layer: Tensor, backend: Backend[Any], readouts: int) -> list[tuple[Projection, Projection]]:
@@ -61,6 +66,8 @@ class WeightFolder(Generic[Prepared]):
     ) -> None:
         self._checkpoint, self._hypers, self._folding = checkpoint, checkpoint.hypers, folding
         self._backend, self._prepare, self._buffers = backend, prepare, buffers
+        is_layer_norm = self._hypers.normalization == "LayerNorm"
+        self._norm = _LAYER_NORM if is_layer_norm else Norm(False, checkpoint.rms_epsilon)
         self._last_node_mlp: Mlp[Linear] | None = None
 
     def network(self, targets: Mapping[str, str]) -> Network[Prepared]:
@@ -109,9 +116,8 @@ class WeightFolder(Generic[Prepared]):
         later = (self._block(f"{name}.trans.layers.{a}", None)[0] for a in range(1, hypers.num_attention_layers))
         combine = None
         if not residual:
-            norm = self._norm(f"combination_norms.{index}", "LayerNorm")
-            hidden = _after_norm(self._linear(f"combination_mlps.{index}.0"), norm)
-            hidden = replace(hidden, norm=None, input_sections=2)
+            hidden, norm = self._linear(f"combination_mlps.{index}.0"), f"combination_norms.{index}"
+            hidden = replace(self._after_norm(hidden, norm, _LAYER_NORM), norm=None, input_sections=2)
             combine = self._silu_mlp(hidden, self._linear(f"combination_mlps.{index}.2"))
         return GnnLayer(
             node_embedding=None if embedding is None else self.embedding(embedding, "element"),
@@ -154,20 +160,17 @@ class WeightFolder(Generic[Prepared]):
         """If the nodes start here, their `embedding` comes back in the coordinates that the block takes."""
         hypers, prepare = self._hypers, self._prepare
         pre_norm = hypers.transformer_type == "PreLN"
-        norms = self._norm(f"{name}.norm_attention"), self._norm(f"{name}.norm_mlp")
+        norms = f"{name}.norm_attention", f"{name}.norm_mlp"
         qkv, output = self._linear(f"{name}.attention.input_linear"), self._linear(f"{name}.attention.output_linear")
         hidden = self._linear(f"{name}.mlp.w_in")
         if pre_norm:
-            qkv, hidden = _after_norm(qkv, norms[0]), _after_norm(hidden, norms[1])
+            qkv, hidden = self._after_norm(qkv, norms[0]), self._after_norm(hidden, norms[1])
         # Softmax ignores the keys' bias, and its shares add up to 1, which passes the values' bias on whole.
         query_bias, _, value_bias = qkv.bias.chunk(3)
         qkv = replace(qkv, bias=pad(query_bias, (0, 2 * len(query_bias))))
         output = replace(output, bias=output.bias + output.weight @ value_bias)
-        query, key, value = _row_sizes(qkv).chunk(3)
         logit_scale = 1 / (hypers.head_width**0.5 * hypers.attention_temperature)
-        balance, value = _power_of_two((key / query).sqrt()), _power_of_two(value)
-        qkv = _scale_rows(qkv, torch.cat([logit_scale * balance, 1 / balance, 1 / value]))
-        output = replace(output, weight=output.weight * value)
+        qkv, output = self._balanced(qkv, output, partial(_attention_factors, logit_scale))
         wide_node, edge_output = None, prepare(output)
         node_output = edge_output
         if hypers.d_node != hypers.d_pet:
@@ -192,11 +195,10 @@ class WeightFolder(Generic[Prepared]):
         In an orthogonal basis of that span an RMSNorm is unchanged, and the widest product is several times shorter.
         """
         contraction, lift = self._linear(f"{name}.center_contraction"), None
-        norm = self._norm(f"{name}.norm_center_features")
-        hidden = _after_norm(self._linear(f"{name}.center_mlp.w_in"), norm)
+        hidden = self._after_norm(self._linear(f"{name}.center_mlp.w_in"), f"{name}.norm_center_features")
         width, span = self._hypers.d_node, self._hypers.d_pet + len(self._checkpoint.elements) + 1
         # A QR at every step of training would cost more than it saves.
-        if embedding is not None and not norm.norm.centred and span <= width // 2 and not self._folding.trainable:
+        if embedding is not None and not self._norm.centred and span <= width // 2 and not self._folding.trainable:
             # On the host, where QR needs no start-up of a solver library.
             basis = torch.linalg.qr(torch.cat([expansion.weight, embedding.T, expansion.bias[:, None]], dim=1).cpu())[0]
             stretch = (width / span) ** 0.5  # Keeps the mean square, which is now over fewer values.
@@ -221,9 +223,21 @@ class WeightFolder(Generic[Prepared]):
     def _feed_forward(self, hidden: Linear, output: Linear) -> tuple[Linear, Linear]:
         if self._hypers.activation == "SiLU":
             return replace(hidden, activation="silu"), output
-        value = _power_of_two(_row_sizes(hidden).chunk(2)[0])
-        hidden = replace(_scale_rows(hidden, torch.cat([1 / value, torch.ones_like(value)])), activation="gated")
-        return hidden, replace(output, weight=output.weight * value)
+        return self._balanced(replace(hidden, activation="gated"), output, _gated_factors)
+
+    def _balanced(
+        self, first: Linear, second: Linear, factors_for: Callable[[Tensor], tuple[Tensor, Tensor]]
+    ) -> tuple[Linear, Linear]:
+        """Scale the first layer's rows against each other and against the second's columns, which keeps the function.
+
+        Rows of equal size keep the values that share an FP16 scale close to one another.
+        """
+        balances = self._folding.balances if self._folding.trainable else {}
+        if first.name not in balances:
+            balances[first.name] = factors_for(_row_sizes(first))
+        rows, columns = balances[first.name]
+        first = replace(first, weight=first.weight * rows[:, None], bias=first.bias * rows)
+        return first, replace(second, weight=second.weight * columns)
 
     def _silu_mlp(self, hidden: Linear, output: Linear) -> Mlp[Prepared]:
         return Mlp(self._prepare(replace(hidden, activation="silu")), self._prepare(output))
@@ -234,26 +248,20 @@ class WeightFolder(Generic[Prepared]):
     def _store(self, values: Tensor) -> Tensor:
         return self._buffers.hold(self._backend.store(values))
 
-    def _stored_norm(self, norm: AffineNorm) -> AffineNorm:
-        return replace(norm, gain=self._store(norm.gain), bias=self._store(norm.bias))
-
-    def _norm(self, name: str, kind: str | None = None) -> AffineNorm:
+    def _stored_norm(self, name: str) -> AffineNorm:
         gain = self.tensor(f"{name}.weight")
-        if (kind or self._hypers.normalization) == "LayerNorm":
-            return AffineNorm(Norm(True, LAYER_NORM_EPSILON), gain, self.tensor(f"{name}.bias"))
-        return AffineNorm(Norm(False, self._checkpoint.rms_epsilon), gain, torch.zeros_like(gain))
+        bias = self.tensor(f"{name}.bias") if self._norm.centred else torch.zeros_like(gain)
+        return AffineNorm(self._norm, self._store(gain), self._store(bias))
+
+    def _after_norm(self, linear: Linear, name: str, norm: Norm | None = None) -> Linear:
+        """The layer, with the named norm's gain and bias merged into it. An RMSNorm has no bias."""
+        norm = norm or self._norm
+        bias = linear.weight @ self.tensor(f"{name}.bias") + linear.bias if norm.centred else linear.bias
+        return Linear(linear.name, linear.weight * self.tensor(f"{name}.weight"), bias, norm)
 
 
 def _chained(first: Linear, second: Linear) -> Linear:
     return replace(second, weight=second.weight @ first.weight, bias=second.weight @ first.bias + second.bias)
-
-
-def _after_norm(linear: Linear, norm: AffineNorm) -> Linear:
-    return Linear(linear.name, linear.weight * norm.gain, linear.weight @ norm.bias + linear.bias, norm.norm)
-
-
-# A channel of Q can be scaled against K's, and one of V or of a gated value against the next layer's column,
-# without changing the function. Evening them out keeps the values that share an FP16 scale close in size.
 
 
 def _row_sizes(linear: Linear) -> Tensor:
@@ -265,5 +273,12 @@ def _power_of_two(x: Tensor) -> Tensor:
     return 2 ** x.log2().round()
 
 
-def _scale_rows(linear: Linear, factors: Tensor) -> Linear:
-    return replace(linear, weight=linear.weight * factors[:, None], bias=linear.bias * factors)
+def _attention_factors(logit_scale: float, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    query, key, value = sizes.chunk(3)
+    balance, value = _power_of_two((key / query).sqrt()), _power_of_two(value)
+    return torch.cat([logit_scale * balance, 1 / balance, 1 / value]), value
+
+
+def _gated_factors(sizes: Tensor) -> tuple[Tensor, Tensor]:
+    value = _power_of_two(sizes.chunk(2)[0])
+    return torch.cat([1 / value, torch.ones_like(value)]), value

@@ -14,8 +14,8 @@ THINNEST = 16
 
 _DATA_CENTRE_RATES = {80: 16.0, 90: 14.8, 100: 30.0, 103: 30.0}
 
-_CUBLAS_LEAD = 1.7
-"""How much faster cuBLAS's FP32 is than the engine's own FP32 kernel, on an H200."""
+_FP32_KERNEL_SHARE = 0.5
+"""The share of the card's FP32 rate that the engine's own FP32 kernel reaches: 32 of 67 TFLOP/s on an H200."""
 
 _LEAST_STANDALONE_WORK = 2 * 10**9
 """Multiply-adds that cuBLAS finishes on an H200 in the time it takes to launch a split product from Python."""
@@ -51,7 +51,7 @@ class Arithmetic:
         """What a product runs as. `rows` is given for a product on its own, outside the engine's CUDA graph."""
         if self.strategy == "eager" or self.precision.is_native:
             return self.precision
-        pays = self._gain * _CUBLAS_LEAD > 1 if rows is None else rows * depth * width >= self.least_split_work
+        pays = self._gain > _FP32_KERNEL_SHARE if rows is None else rows * depth * width >= self.least_split_work
         return self.precision if pays and min(depth, width) >= THINNEST else PRECISIONS["fp32"]
 
     def for_attention(self, head_width: int) -> Precision:
