@@ -53,7 +53,7 @@ def whole_step(request, **changes):
         core.add_dispersion(Dispersion.of("pbe", DEFAULT_REACH, checkpoint.elements, CPU))
     system = pack([bulk("Cu").repeat(11)], CPU)
     with core.backend.running():
-        staging, buffer = Staging(len(system.numbers), 1, CPU), core.new_readings(system, request)
+        staging, buffer = Staging(len(system.numbers), 1, CPU), core.new_output_buffer(system, request)
         staging.gather()
         core.compute(core.neighbor_list(system).pairs(system), 16, request, buffer)
         staging.publish(buffer)

@@ -95,7 +95,7 @@ class Core:
     def neighbor_list(self, system: System) -> NeighborList:
         return self.backend.neighbor_list(self.reach, len(system.positions), len(system.cells))
 
-    def new_readings(self, system: System, request: Request) -> OutputBuffer:
+    def new_output_buffer(self, system: System, request: Request) -> OutputBuffer:
         features = self.hypers.readouts * (self._pooled_width(request.features) - 2) if request.features else 0
         return OutputBuffer.empty(len(system.cells), len(system.positions), features, self.device)
 

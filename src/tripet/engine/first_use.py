@@ -101,7 +101,7 @@ def _with_room(atoms: Atoms, room: int, planner: Planner, request: Request, in_p
     with core.backend.running():
         pairs, buffer = (
             planner.fitted_pairs(system, core.neighbor_list(system)),
-            core.new_readings(system, request),
+            core.new_output_buffer(system, request),
         )
         core.compute(pairs, pairs.count_edges(), request, buffer, as_a_part if in_parts else run_whole)
     outputs = outputs_for(given, request, buffer).mapped(lambda values: values.numpy(force=True))

@@ -67,7 +67,7 @@ class Planner:
         core, footprint = self.core, self.footprint(request)
         domain = Domain(system, self.ranks.wire) if self.ranks else None
         pairs = self.fitted_pairs(domain.system if domain else system, neighbors, domain)
-        buffer = core.new_readings(system, request)
+        buffer = core.new_output_buffer(system, request)
         size = len(pairs.checked.structures), pairs.count_edges()
         taken = neighbors.nbytes + footprint.beside_network.of(*size)
         available = self.available_bytes(taken, footprint.whole.of(*size) + footprint.between_stages.of(*size))

@@ -125,7 +125,7 @@ class Replayer:
         if pool is None:
             return None
         with core.backend.running():
-            buffer = core.new_readings(slot.system, request)
+            buffer = core.new_output_buffer(slot.system, request)
 
             def step(edge_room: int) -> OutputBuffer:
                 with core.backend.running():

@@ -124,6 +124,6 @@ def _backward_by_weights(core: Core, seeds: Mapping[str, Tensor]) -> Pass:
 
 
 def _step(core: Core, neighbors: NeighborList, system: System, edge_room: int, run: Pass) -> tuple[Pairs, Outputs]:
-    pairs, readings = neighbors.pairs(system), core.new_readings(system, _PLAIN_STEP)
+    pairs, readings = neighbors.pairs(system), core.new_output_buffer(system, _PLAIN_STEP)
     core.compute(pairs, edge_room, _PLAIN_STEP, readings, run)
     return pairs, outputs_for(system, _PLAIN_STEP, readings)
