@@ -119,10 +119,11 @@ class Evaluator:
         """Energy, forces and stress of each, whatever its constraints. Stress is None unless it is fully periodic."""
         with blaming_calculator():
             if self.batch_potential:
-                raw = [(one.energy, one.forces, one.stress) for one in self.batch_potential.evaluate(structures)]
+                pairs = zip(structures, self.batch_potential.evaluate(structures), strict=True)
+                raw = [(one.energy, one.forces, one.stress if atoms.pbc.all() else None) for atoms, one in pairs]
             else:
                 raw = [self._ask(atoms.copy()) for atoms in structures]
-            return [_output(atoms, *values) for atoms, values in zip(structures, raw, strict=True)]
+            return [checked_output(atoms, *values) for atoms, values in zip(structures, raw, strict=True)]
 
     def _ask(self, atoms: Atoms) -> tuple[float, np.ndarray, np.ndarray | None]:
         # The costliest property comes first, so that one calculation usually serves all three.
@@ -134,12 +135,11 @@ class Evaluator:
         return self.calculator.get_potential_energy(atoms), forces, stress
 
 
-def voigt(stress: Any) -> np.ndarray:
-    stress = np.asarray(stress, dtype=float)
-    return full_3x3_to_voigt_6_stress(stress.reshape(3, 3)) if stress.size == 9 else stress.reshape(6)
-
-
-def _output(atoms: Atoms, energy: float, forces: np.ndarray, stress: np.ndarray | None) -> Data:
-    stress = voigt(stress) if stress is not None and atoms.pbc.all() else None
+def checked_output(atoms: Atoms, energy: Any, forces: Any, stress: Any) -> Data:
+    """A result in the form that the checks take. One that is not finite raises `NotFiniteError`."""
+    if stress is not None:
+        stress = np.asarray(stress, dtype=float)
+        stress = full_3x3_to_voigt_6_stress(stress.reshape(3, 3)) if stress.size == 9 else stress.reshape(6)
+    energy, forces = float(energy), np.array(forces, dtype=float).reshape(len(atoms), 3)
     require_finite(energy, forces, stress)
-    return {"energy": float(energy), "forces": forces.astype(float).reshape(len(atoms), 3), "stress": stress}
+    return {"energy": energy, "forces": forces, "stress": stress}

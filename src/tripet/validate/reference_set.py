@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 from ase import Atoms
 
 from tripet.errors import InputError
-from tripet.validate.candidates import BreakdownError, require_finite, voigt
+from tripet.validate.candidates import BreakdownError, checked_output
 from tripet.validate.documents import Data, Format, PathLike
 from tripet.validate.frames import Frame
 
@@ -41,10 +40,5 @@ class ReferenceSet:
 
 def _read_frame(saved: Data) -> tuple[Frame, Data]:
     atoms = Atoms(**saved["structure"])
-    output = {
-        "energy": float(saved["energy"]),
-        "forces": np.array(saved["forces"], dtype=float).reshape(len(atoms), 3),
-        "stress": None if saved["stress"] is None else voigt(saved["stress"]),
-    }
-    require_finite(*output.values())
+    output = checked_output(atoms, saved["energy"], saved["forces"], saved["stress"])
     return Frame.of(str(saved["name"]), atoms), output

@@ -35,11 +35,10 @@ def method(plan: Plan) -> str:
 
 def measure(evaluator: Evaluator, plan: Plan) -> Data:
     settings = plan.settings
-    dynamics = Dynamics.of(evaluator, plan.atoms("nve"), settings)
-    dynamics.advance(settings.warm_up_steps)
+    dynamics = Dynamics.warmed_up(evaluator, plan.atoms("nve"), settings)
     timed = [(dynamics.advance(max(1, settings.timed_steps // _BLOCKS)), _contention()) for _ in range(_BLOCKS)]
     blocks, contention = np.transpose(timed)
-    Dynamics.of(evaluator, plan.atoms("relax"), settings).advance(settings.warm_up_steps)
+    Dynamics.warmed_up(evaluator, plan.atoms("relax"), settings)
     started = time.perf_counter()
     converged = minimise(evaluator.attach(plan.atoms("relax")), settings)["converged"]
     relax_seconds = time.perf_counter() - started if converged else None
@@ -97,8 +96,6 @@ def _whole_step_gain(evidence: Evidence) -> Finding:
         status = Status.SLOWER if most < 1 / _NO_CLEAR_GAIN else Status.INCONCLUSIVE
     gain, note = theirs["step_seconds"] / ours["step_seconds"], f"between {least:.2f} and {most:.2f}"
     remedy: dict[str, int] = {}
-    if status == Status.INCONCLUSIVE and most >= max(required, _NO_CLEAR_GAIN):
-        remedy = {}
     if status == Status.INCONCLUSIVE and most >= max(required, _NO_CLEAR_GAIN):
         note += "; more --timed-steps, on an idle machine, would narrow that"
         remedy = {"timed_steps": 10 * evidence.plan.settings.timed_steps}

@@ -51,8 +51,10 @@ class Dynamics:
         self._forces = None
 
     @classmethod
-    def of(cls, evaluator: Evaluator, structure: Atoms, settings: Settings) -> "Dynamics":
-        return cls(evaluator, starting_atoms(structure, settings), settings)
+    def warmed_up(cls, evaluator: Evaluator, structure: Atoms, settings: Settings) -> "Dynamics":
+        dynamics = cls(evaluator, starting_atoms(structure, settings), settings)
+        dynamics.advance(settings.warm_up_steps)
+        return dynamics
 
     def advance(self, steps: int) -> float:
         """Returns the seconds per step. Forces come back to the host, so the device has finished."""
@@ -65,23 +67,17 @@ class Dynamics:
         require_finite(self._forces)
         return seconds / steps
 
-    def sample(self) -> Sample:
-        atoms = self._atoms
-        with blaming_calculator():
-            energy = atoms.get_kinetic_energy() + atoms.get_potential_energy()
-        return Sample(np.array([energy]), atoms.get_positions(), atoms.get_momenta())
-
-
-def samples_through_ase(evaluator: Evaluator, start: Atoms, settings: Settings) -> Iterator[Sample]:
-    """The start's, and then one every `nve_sample_steps`, for as long as they are asked for."""
-    dynamics = Dynamics(evaluator, start, settings)
-    while True:
-        yield dynamics.sample()
-        dynamics.advance(settings.nve_sample_steps)
+    def samples(self, interval: int) -> Iterator[Sample]:
+        """The start's, and then one every `interval` steps, for as long as they are asked for."""
+        while True:
+            with blaming_calculator():
+                energy = self._atoms.get_kinetic_energy() + self._atoms.get_potential_energy()
+            yield Sample(np.array([energy]), self._atoms.get_positions(), self._atoms.get_momenta())
+            self.advance(interval)
 
 
 def samples_on_device(potential: Potential, starts: Sequence[Atoms], settings: Settings) -> Iterator[Sample]:
-    """The same for a batch of replicas, from the integrator of `tripet md`: the host sees only the samples."""
+    """Samples of a batch of replicas, from the integrator of `tripet md`. The host sees nothing else."""
     md, interval = MDSettings("nve", settings.timestep_fs, free_momentum=True), settings.nve_sample_steps
     with blaming_calculator():
         simulation = Simulation(potential, starts, md)

@@ -10,7 +10,7 @@ from itertools import islice
 import numpy as np
 
 from tripet.validate.candidates import Evaluator, require_finite
-from tripet.validate.checks.dynamics import Sample, samples_on_device, samples_through_ase, starting_atoms
+from tripet.validate.checks.dynamics import Dynamics, Sample, samples_on_device, starting_atoms
 from tripet.validate.documents import Data
 from tripet.validate.findings import Claim, Evidence, Finding, Outcome, Status, compact, judged, rms, vacuous
 from tripet.validate.plan import Plan, Settings
@@ -49,7 +49,7 @@ def measure(evaluator: Evaluator, plan: Plan, progress: Progress) -> Data:
         if potential:
             samples = samples_on_device(potential, starts, settings)
         else:
-            samples = samples_through_ase(evaluator, starts[0], settings)
+            samples = Dynamics(evaluator, starts[0], settings).samples(settings.nve_sample_steps)
         energies.update(zip(states, _run(samples, states, settings.nve_samples, progress), strict=True))
     return {"energies": [energies[replica][: settings.nve_samples] for replica in sorted(energies)]}
 

@@ -50,8 +50,7 @@ def method(plan: Plan) -> str:
 
 
 def measure(evaluator: Evaluator, plan: Plan) -> Data:
-    steps, dynamics = plan.settings.profiled_steps, Dynamics.of(evaluator, plan.atoms("profile"), plan.settings)
-    dynamics.advance(plan.settings.warm_up_steps)
+    steps, dynamics = plan.settings.profiled_steps, Dynamics.warmed_up(evaluator, plan.atoms("profile"), plan.settings)
     unprofiled = dynamics.advance(steps)
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if torch.cuda.is_initialized() else [])]
     with profile(activities=activities, acc_events=True) as profiler:
