@@ -1,6 +1,5 @@
 """What each adapter adds to a force call."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,43 +10,31 @@ import torch
 from ase import Atoms
 
 from tripet.ase import PETCalculator
+from tripet.bench.timing import seconds, time_in_turns
 from tripet.engine.potential import Potential
-from tripet.errors import InputError
 
 Host = tuple[Callable[[np.ndarray], object], Callable[[], object]]
 """How to move the atoms, which is not timed, and how to ask for forces."""
 
-_WARM_UP_CALLS = 3
 _JITTER = 0.002
 """In Å: every call has new positions, and none is the unlucky one that searches for neighbours again."""
 
 
 def measure_adapters(potential: Potential, atoms: Atoms, calls: int) -> dict[str, float]:
     """Mean milliseconds per call: "engine" is the bare `evaluate`, then "ase" and each adapter that is installed."""
-    if calls < 1:
-        raise InputError(f"calls must be at least 1, not {calls}")
     atoms, random = _as_every_host_takes_it(atoms), np.random.default_rng(0)
+
+    def timed(move: Callable[[np.ndarray], object], call: Callable[[], object]) -> float:
+        move(atoms.positions + random.uniform(-_JITTER, _JITTER, atoms.positions.shape))
+        return seconds(call, potential.device)
+
     with ExitStack() as stack:
         hosts = {
-            name: stack.enter_context(host(potential, atoms.copy()))
+            name: partial(timed, *stack.enter_context(host(potential, atoms.copy())))
             for name, (package, host) in _HOSTS.items()
             if find_spec(package)
         }
-        seconds: dict[str, list[float]] = {name: [] for name in hosts}
-        # Hosts take turns, so that a drift in the machine's speed reaches them all.
-        for _ in range(_WARM_UP_CALLS + calls):
-            for name, (move, call) in hosts.items():
-                move(atoms.positions + random.uniform(-_JITTER, _JITTER, atoms.positions.shape))
-                start = _clock(potential.device)
-                call()
-                seconds[name].append(_clock(potential.device) - start)
-    return {name: 1e3 * float(np.mean(times[_WARM_UP_CALLS:])) for name, times in seconds.items()}
-
-
-def _clock(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
+        return {name: times["mean_ms"] for name, times in time_in_turns(hosts, budget=0, least=calls).items()}
 
 
 def _as_every_host_takes_it(atoms: Atoms) -> Atoms:

@@ -60,7 +60,5 @@ def _milliseconds(product: Callable[[], Tensor], device: torch.device, budget: f
     def sample() -> None:
         for _ in range(_CALLS_PER_SAMPLE):
             product()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
 
-    return time_calls(lambda: seconds(sample), budget, warm_up=1)["median_ms"] / _CALLS_PER_SAMPLE
+    return time_calls(lambda: seconds(sample, device), budget, warm_up=1)["median_ms"] / _CALLS_PER_SAMPLE

@@ -34,10 +34,17 @@ def moving_call(
     return call
 
 
-def seconds(function: Callable[[], object]) -> float:
-    start = time.perf_counter()
+def seconds(function: Callable[[], object], device: torch.device | None = None) -> float:
+    """With a `device`, the time includes the work that the function leaves queued there, and no earlier work."""
+    start = _clock(device)
     function()
-    return time.perf_counter() - start
+    return _clock(device) - start
+
+
+def _clock(device: torch.device | None) -> float:
+    if device and device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
 
 
 def time_calls(call: Callable[[], float], budget: float, warm_up: int = _WARM_UP_CALLS) -> dict[str, Any]:
@@ -46,14 +53,14 @@ def time_calls(call: Callable[[], float], budget: float, warm_up: int = _WARM_UP
 
 
 def time_in_turns(
-    calls: Mapping[str, Callable[[], float]], budget: float, warm_up: int = _WARM_UP_CALLS
+    calls: Mapping[str, Callable[[], float]], budget: float, warm_up: int = _WARM_UP_CALLS, least: int = 2
 ) -> dict[str, dict[str, Any]]:
-    """`time_calls` for each. They take turns, so that a drift in the machine's speed reaches them all."""
+    """Time each `least` times or more. They take turns, so that a drift in the machine's speed reaches them all."""
     for _ in range(warm_up):
         for call in calls.values():
             call()
     rounds: list[list[float]] = []
-    while len(rounds) < 2 or (sum(map(sum, rounds)) < budget * len(calls) and len(rounds) < _MOST_CALLS):
+    while len(rounds) < least or (sum(map(sum, rounds)) < budget * len(calls) and len(rounds) < _MOST_CALLS):
         rounds.append([call() for call in calls.values()])
     return {
         name: {"mean_ms": float(times.mean()), "median_ms": float(np.median(times)), "calls": len(times)}
