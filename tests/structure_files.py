@@ -8,7 +8,7 @@ from ase import units
 
 from tripet.errors import InputError
 from tripet.files.reading.requirements import Requirement
-from tripet.files.reading.structures import read_structure, read_structures
+from tripet.files.reading.structures import parse_frame, read_entries, read_structure
 
 DATA = Path(__file__).parent / "cli" / "data"
 EVERYTHING = ~Requirement.NOTHING
@@ -18,6 +18,11 @@ D = 2.0141
 def saved(name, text):
     Path(name).write_text(text)
     return name
+
+
+def read_structures(source, required=Requirement.GEOMETRY):
+    for index, entry in enumerate(read_entries(source)):
+        yield parse_frame(source, index, entry, required)
 
 
 def read(name, text, required=EVERYTHING):

@@ -7,10 +7,10 @@ import pytest
 import spglib
 from ase.build import molecule
 from ase.spacegroup import crystal
-from structure_files import DATA, D, assert_close, assert_refused, changed, program_file, read, saved
+from structure_files import DATA, D, assert_close, assert_refused, changed, program_file, read, read_structures, saved
 
 from tripet.errors import InputError
-from tripet.files.reading.structures import read_entries, read_structures
+from tripet.files.reading.structures import read_entries
 
 PDB_SALT = (DATA / "inputs" / "nacl_fm3m.pdb").read_text()
 SALT = "Na1 0 0 0\nCl1 0.5 0.5 0.5"

@@ -8,13 +8,22 @@ import pytest
 from ase import units
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from structure_files import EVERYTHING, assert_close, assert_deferred, assert_refused, changed, read, saved
+from structure_files import (
+    EVERYTHING,
+    assert_close,
+    assert_deferred,
+    assert_refused,
+    changed,
+    read,
+    read_structures,
+    saved,
+)
 
 from tripet.files.labels.rule import labels_of
 from tripet.files.reading.formats.text import fixed_point_numbers
 from tripet.files.reading.inputs import Inputs
 from tripet.files.reading.requirements import Requirement
-from tripet.files.reading.structures import read_entries, read_structures
+from tripet.files.reading.structures import read_entries
 
 RULE = " " + "-" * 83 + "\n"
 KILOBARS = np.array([1.0, 2, 3, 4, 5, 6])

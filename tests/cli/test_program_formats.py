@@ -22,13 +22,14 @@ from structure_files import (
     charge_and_spin,
     program_file,
     read,
+    read_structures,
     saved,
     speeds,
 )
 
 from tripet.errors import InputError
 from tripet.files.reading.requirements import Requirement
-from tripet.files.reading.structures import read_entries, read_structure, read_structures
+from tripet.files.reading.structures import read_entries, read_structure
 
 HEAVY_WATER = [15.999, 2.014, 2.014]
 POSCAR = "ice\n1.0\n5 0 0\n0 6 0\n0 0 7\nO H\n1 2\nDirect\n0 0 0\n0.2 0 0\n0 0.2 0\n"

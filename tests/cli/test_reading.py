@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from ase.build import bulk, molecule
 from ase.constraints import FixAtoms, FixCartesian, FixScaled
+from structure_files import read_structures
 
 from tripet.errors import InputError
-from tripet.files.reading.structures import read_structure, read_structures
+from tripet.files.reading.structures import read_structure
 
 FORMATS = {
     "a.xyz": {},

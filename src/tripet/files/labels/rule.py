@@ -63,12 +63,8 @@ class _Field(NamedTuple):
     weights: tuple[str, ...] = ()
 
 
-class _Choice(NamedTuple):
-    """Which fields hold one quantity's label, and which only look like it, judging by their names."""
-
-    used: list[_Field]
-    """One field, or a stress and its virial."""
-    others: list[_Field]
+_Choice = tuple[list[_Field], list[_Field]]
+"""The field that holds one quantity's label, or a stress and its virial; and the fields that only look like it."""
 
 
 class _UnusableError(Exception):
@@ -188,7 +184,7 @@ def _choices(info: tuple[str, ...], columns: tuple[str, ...], keys: LabelKeys, i
             if used and used[0].parsed.kind == "stress" and not (is_ours and used[0].name == "stress"):
                 used += [f for f in usual if (f.parsed.kind, f.parsed.source) == ("virial", used[0].parsed.source)][:1]
         others = [field for field in alike if field not in used]
-        choices[quantity] = _Choice([_with_units(field, kinds, info, columns) for field in used], others)
+        choices[quantity] = [_with_units(field, kinds, info, columns) for field in used], others
     return choices
 
 

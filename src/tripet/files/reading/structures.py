@@ -27,12 +27,6 @@ class CutShortError(InputError):
     """A file breaks off or is corrupt, so that no later structure in it can be located."""
 
 
-def read_structures(source: Source, required: Requirement = Requirement.GEOMETRY) -> Iterator[Atoms]:
-    """Yield every frame of a file, one at a time."""
-    for index, entry in enumerate(read_entries(source)):
-        yield parse_frame(source, index, entry, required)
-
-
 def read_structure(source: Source, required: Requirement = Requirement.GEOMETRY) -> Atoms:
     """Read the last frame of a file."""
     ((index, entry),) = deque(enumerate(read_entries(source)), maxlen=1)
@@ -65,10 +59,9 @@ def count_entries(source: Source) -> int:
     """Count what `read_entries` would yield. A file that cannot be read counts as 1."""
     count = 0
     try:
-        with _as_input_error():
-            for _ in read_records(str(locate(source).absolute())):
-                count += 1
-    except InputError:
+        for _ in read_records(str(locate(source).absolute())):
+            count += 1
+    except Exception:  # Parsers raise every kind on a bad file.
         count += 1
     return max(count, 1)
 
