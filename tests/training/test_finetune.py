@@ -29,7 +29,7 @@ from tripet.files.labels.rule import Labels, labels_of
 from tripet.training import epochs, saves
 from tripet.training.examples import Example, dataset_of, elements_of, split
 from tripet.training.settings import TrainingSettings
-from tripet.training.start import energy_shifts
+from tripet.training.start import check_units, energy_shifts
 from tripet.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*was fine-tuned on")
@@ -70,6 +70,7 @@ def names_in(folder):
 
 
 def after_step(monkeypatch, step, action):
+    monkeypatch.setitem(epochs._ROUND_STEPS, "cuda", 1)
     run = Trainer.run
 
     def watched(trainer, steps):
@@ -219,30 +220,33 @@ def test_replay_has_the_starts_own_answers(monkeypatch):
     assert tuned.tuning.elements == (1, 6, 8)
 
 
-@pytest.mark.parametrize("mishap", ["ctrl-c", "full disk", "full disk at the end"])
-def test_a_resumed_run_has_the_same_bits(mishap, folder, no_plot, monkeypatch):
+def test_a_run_that_is_resumed_after_each_mishap_has_the_same_bits(folder, no_plot, monkeypatch):
     monkeypatch.setattr(epochs, "_MOST_SHARE", 10)
+    monkeypatch.setitem(epochs._ROUND_STEPS, "cuda", 1)
     assert command("-o whole.ckpt") == 0
-    assert not torch.equal(
-        *(read_checkpoint(path).weights["edge_embedder.weight"] for path in (Path("whole.ckpt"), BASE))
-    )
+    whole, base = (read_checkpoint(path).weights["edge_embedder.weight"] for path in (Path("whole.ckpt"), BASE))
+    assert not torch.equal(whole, base)
+    taken, run = [], Trainer.run
+    monkeypatch.setattr(Trainer, "run", lambda trainer, steps: (taken.append(trainer.step), run(trainer, steps))[1])
 
     def fail(*_, **__):
         raise OSError("No space left on device")
 
     with pytest.MonkeyPatch.context() as patch:
-        if mishap == "ctrl-c":
-            after_step(patch, 4, lambda: os.kill(os.getpid(), signal.SIGINT))
-            assert command() == 130
-        elif mishap == "full disk":
-            after_step(patch, 5, lambda: patch.setattr(np, "savez", fail))
-            assert command("--save-every 0") == 2
-        else:
-            patch.setattr("tripet.training.saves.write_checkpoint", fail)
-            assert command() == 2
+        after_step(patch, 2, lambda: os.kill(os.getpid(), signal.SIGINT))
+        assert command() == 130
+    with pytest.MonkeyPatch.context() as patch:
+        after_step(patch, 5, lambda: patch.setattr(np, "savez", fail))
+        assert command("--resume --save-every 0") == 2
+    with pytest.MonkeyPatch.context() as patch:
+        after_step(patch, 6, lambda: Path("tuned.ckpt").write_text("mine"))
+        assert command("--resume") == 2 and Path("tuned.ckpt").read_text() == "mine"
+    Path("tuned.ckpt").unlink()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(saves, "write_checkpoint", fail)
+        assert command("--resume") == 2
     assert [name for name in names_in(folder) if "whole" not in name] == ["data.xyz", "tuned.ckpt.restart", "tuned.csv"]
-    after_step(monkeypatch, 4, lambda: pytest.fail("a saved step was taken again"))
-    assert command("--resume") == 0
+    assert command("--resume") == 0 and taken == [0, 1, 2, 3, 4, 4, 5]
     for suffix in ("ckpt", "csv"):
         assert Path(f"tuned.{suffix}").read_bytes() == Path(f"whole.{suffix}").read_bytes()
 
@@ -276,13 +280,6 @@ def test_no_file_is_replaced_unasked(name, folder, capsys):
     Path(name).write_text("mine")
     assert (command(), command("--resume")) == (2, 2)
     assert f"{name} exists" in capsys.readouterr().err and Path(name).read_text() == "mine"
-
-
-def test_a_file_that_appears_during_the_run_is_kept_and_so_is_the_run(folder, no_plot, monkeypatch):
-    after_step(monkeypatch, 1, lambda: Path("tuned.ckpt").write_text("mine"))
-    assert command() == 2 and Path("tuned.ckpt").read_text() == "mine"
-    Path("tuned.ckpt").unlink()
-    assert command("--resume") == 0 and names_in(folder) == ["data.xyz", "tuned.ckpt", "tuned.csv", "tuned.png"]
 
 
 def test_a_wandering_zero_of_energy_does_not_choose_the_best_model():
@@ -345,6 +342,17 @@ def test_units_are_judged_for_each_file_and_can_be_trusted(folder):
     with pytest.raises(InputError, match=r"labels of kcal\.xyz"):
         tripet.finetune(data, BASE)
     assert tripet.finetune("kcal.xyz", BASE, epochs=1, trust_units=True).errors_before["forces"] > 0
+
+
+@pytest.mark.parametrize("relaxed_by", ["the labels' code", "the model"])
+def test_the_small_forces_of_relaxed_structures_are_not_taken_for_another_unit(relaxed_by):
+    residuals, errors = np.random.default_rng(0).normal(size=(2, 1000, 3))
+    small, large = 0.01 * residuals, 0.01 * residuals + 0.2 * errors
+    labels, answers = (large, small) if relaxed_by == "the model" else (small, large)
+    example = Example(Atoms("H1000"), "", 0, Labels(None, labels, None, {"forces": "forces"}, [], []))
+    check_units([example], [Result(0.0, None, answers, None)])
+    with pytest.raises(InputError, match="another unit"):
+        check_units([example], [Result(0.0, None, labels / 23, None)])
 
 
 def test_a_shared_calculator_is_refused_and_the_input_is_left_alone():

@@ -14,9 +14,11 @@ from tripet.files.labels.rule import Labels
 from tripet.training.examples import Example
 
 _UNITS = {"energy": "energy_unit=hartree", "forces": "force_unit=hartree/bohr", "stress": "stress_unit=GPa"}
-_LEAST_VALUES, _LEAST_IN_FILE = 30, 10
-"""Fewer labels than the first can follow a model by chance. A file of fewer structures is judged with the rest."""
-_LEAST_CORRELATION = 0.7
+_LEAST_IN_FILE = 10
+"""A file of fewer structures is judged only with the rest."""
+_LEAST_VALUES, _LEAST_CORRELATION, _SIGNIFICANCE = 30, 0.4, 4
+"""A correlation counts from so many values, from this size, and from this many times what chance would give."""
+_OPPOSITE = -0.7
 _MOST_RATIO = 6
 """The usual energy unit that is nearest to the eV, the rydberg, is 13.6 times as large."""
 
@@ -37,8 +39,7 @@ def check_units(examples: Sequence[Example], results: Sequence[Result]) -> None:
     for subject, group in (groups if len(files) == 1 else groups | {"the data": pairs}).items():
         for quantity in reversed(_UNITS):
             own = [(example, result) for example, result in group if quantity in example.labels.fields]
-            ratio = _ratio(*_values(quantity, own)) if own else None
-            if ratio is not None and not 1 / _MOST_RATIO < ratio < _MOST_RATIO:
+            if own and (ratio := _wrong_ratio(*_values(quantity, own))):
                 raise InputError(
                     f"the {quantity} labels of {subject} are about {ratio:.3g} times the base model's answers, so "
                     f"they seem to have {'another unit' if ratio > 0 else 'the opposite sign'}; convert them, or "
@@ -50,7 +51,10 @@ def check_units(examples: Sequence[Example], results: Sequence[Result]) -> None:
 def _values(quantity: str, pairs: list[tuple[Example, Result]]) -> np.ndarray:
     """A row of labels and a row of answers. Energies lose the part that the composition explains."""
     values = np.hstack([np.reshape([getattr(e.labels, quantity), getattr(r, quantity)], (2, -1)) for e, r in pairs])
-    if quantity != "energy":
+    if quantity == "stress":
+        # Shear stresses are mostly small, and would hide the others' correlation.
+        return values.reshape(2, -1, 6)[:, :, :3].reshape(2, -1)
+    if quantity == "forces":
         return values
     _, fractions = _fractions([example for example, _ in pairs])
     values = values.T / [[len(example.atoms)] for example, _ in pairs]
@@ -58,16 +62,20 @@ def _values(quantity: str, pairs: list[tuple[Example, Result]]) -> np.ndarray:
     return (values - fractions @ fitted).T[:, rank:]
 
 
-def _ratio(labels: np.ndarray, answers: np.ndarray) -> float | None:
-    """Of their spreads, with a sign, or None if they are unrelated. Ranks and quantiles ignore a few wild values."""
+def _wrong_ratio(labels: np.ndarray, answers: np.ndarray) -> float | None:
+    """Of their spreads, if no error of the model's explains it. Ranks and quantiles ignore a few wild values."""
     if len(labels) < _LEAST_VALUES:
         return None
     spreads = [np.quantile(values, 0.9) - np.quantile(values, 0.1) for values in (labels, answers)]
     if min(spreads) < 1e-6:
         return None
     ranks = [np.searchsorted(np.sort(values), values) for values in (labels, answers)]
-    correlation = np.asarray(np.corrcoef(ranks))[0, 1]
-    return np.sign(correlation) * spreads[0] / spreads[1] if abs(correlation) > _LEAST_CORRELATION else None
+    correlation, ratio = np.asarray(np.corrcoef(ranks))[0, 1], float(spreads[0] / spreads[1])
+    if abs(correlation) < max(_LEAST_CORRELATION, _SIGNIFICANCE / len(labels) ** 0.5):
+        return None
+    # Noise in either one widens its spread by at most as much as it lowers the correlation.
+    is_wrong = correlation < _OPPOSITE or abs(correlation) * max(ratio, 1 / ratio) > _MOST_RATIO
+    return ratio * np.sign(correlation) if is_wrong else None
 
 
 def fractions_of(numbers: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
