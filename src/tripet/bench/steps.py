@@ -15,6 +15,7 @@ from tripet.ase import PETCalculator
 from tripet.bench import peer
 from tripet.bench.cases import Case
 from tripet.bench.timing import moving_call, peak_memory_gib, reset_peak_memory, seconds, time_calls
+from tripet.engine.samples import rms
 from tripet.numerics.selection import select_device
 
 _TOLERANCES = {"tf32": 2e-2, "upet": 2e-3}
@@ -98,8 +99,8 @@ def measure(
     start = time.perf_counter()
     checked = [work] if isinstance(work, Atoms) else work[:_CHECKED_STRUCTURES]
     forces = np.concatenate([calculator.get_forces(atoms) for atoms in checked])
-    row: dict[str, Any] = {"first_call_s": time.perf_counter() - start, "force_error": _rms(forces - reference)}
-    row["correct"] = row["force_error"] <= _TOLERANCES.get(contender, _TOLERANCE) * max(_rms(reference), 0.1)
+    row: dict[str, Any] = {"first_call_s": time.perf_counter() - start, "force_error": rms(forces - reference)}
+    row["correct"] = row["force_error"] <= _TOLERANCES.get(contender, _TOLERANCE) * max(rms(reference), 0.1)
     if not row["correct"]:
         return row
     if isinstance(work, Atoms) and case.pattern:
@@ -124,7 +125,3 @@ def _best_batches(calculator: Any, structures: list[Atoms]) -> dict[str, Any]:
     times = {size: 1e3 * seconds(lambda: run(size, len(structures))) for size in _PEER_BATCH_SIZES}  # noqa: B023
     best = min(times, key=lambda size: times[size])
     return {"mean_ms": times[best], "median_ms": times[best], "calls": 1, "batch_size": best}
-
-
-def _rms(values: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(values**2))) if values.size else 0.0

@@ -97,10 +97,6 @@ class Evidence:
     outcomes: dict[str, Outcome]
 
 
-def rms(values: Any) -> float:
-    return float(np.sqrt(np.mean(np.square(values))))
-
-
 def compact(values: Any, most: int | None = None) -> list[float]:
     """Round a curve to six digits for the report, and thin it evenly to `most` points, keeping both ends."""
     values = np.asarray(values)

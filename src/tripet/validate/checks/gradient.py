@@ -7,9 +7,10 @@ import numpy as np
 from ase import Atoms
 from ase.stress import voigt_6_to_full_3x3_strain
 
+from tripet.engine.samples import rms
 from tripet.validate.candidates import Evaluator
 from tripet.validate.documents import Data
-from tripet.validate.findings import Claim, Evidence, Finding, Outcome, Status, combined, compact, judged, rms
+from tripet.validate.findings import Claim, Evidence, Finding, Outcome, Status, combined, compact, judged
 from tripet.validate.plan import Plan, Settings, component
 
 CLAIMS = (Claim.FORCES,)

@@ -9,10 +9,11 @@ from itertools import islice
 
 import numpy as np
 
+from tripet.engine.samples import rms
 from tripet.validate.candidates import Evaluator, require_finite
 from tripet.validate.checks.dynamics import Dynamics, Sample, samples_on_device, starting_atoms
 from tripet.validate.documents import Data
-from tripet.validate.findings import Claim, Evidence, Finding, Outcome, Status, compact, judged, rms, vacuous
+from tripet.validate.findings import Claim, Evidence, Finding, Outcome, Status, compact, judged, vacuous
 from tripet.validate.plan import Plan, Settings
 from tripet.validate.progress import Progress
 

@@ -5,20 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from ase import Atoms
 
+from tripet.engine.samples import rms
 from tripet.validate.candidates import Evaluator
 from tripet.validate.documents import Data
-from tripet.validate.findings import (
-    Claim,
-    Evidence,
-    Finding,
-    Outcome,
-    Status,
-    compact,
-    judged,
-    noise_doubt,
-    rms,
-    vacuous,
-)
+from tripet.validate.findings import Claim, Evidence, Finding, Outcome, Status, compact, judged, noise_doubt, vacuous
 from tripet.validate.frames import Frame, by_composition, geometries
 from tripet.validate.plan import Plan
 
