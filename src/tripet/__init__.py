@@ -10,10 +10,24 @@ if TYPE_CHECKING:
     from tripet.properties.hessian import hessian
     from tripet.properties.images import batch_images
     from tripet.runs.api import md, relax
+    from tripet.runs.property_api import elastic, neb, phonons
     from tripet.training.api import finetune
 
 __version__ = "0.2.0"
-__all__ = ["Potential", "Result", "batch_images", "finetune", "hessian", "load", "matmul", "md", "relax"]
+__all__ = [
+    "Potential",
+    "Result",
+    "batch_images",
+    "elastic",
+    "finetune",
+    "hessian",
+    "load",
+    "matmul",
+    "md",
+    "neb",
+    "phonons",
+    "relax",
+]
 
 # Imported on first use, so that `tripet --help` does not wait for torch.
 _HOMES = {
@@ -25,6 +39,9 @@ _HOMES = {
     "batch_images": "properties.images",
     "md": "runs.api",
     "relax": "runs.api",
+    "elastic": "runs.property_api",
+    "phonons": "runs.property_api",
+    "neb": "runs.property_api",
     "finetune": "training.api",
 }
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from ase.constraints import FixAtoms, FixBondLengths
+from hops import adatom_hop
 from oracle import checkpoint_path, structure
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -82,6 +83,14 @@ def test_a_relaxation_keeps_all_its_state_in_its_tensors_and_reads_none(tiny, ke
     expected, counts = tripet.relax(starts(), tiny, steps=3, **options), kernels()
     assert_same(tripet.relax(starts(), tiny, steps=3, **options), expected, 0)
     assert len(counts) >= 4
+
+
+def test_a_band_keeps_all_its_state_in_its_tensors_and_reads_none(demo, kernels):
+    initial, final = zip(adatom_hop("Cu"), adatom_hop("Pt"), strict=True)
+    expected, counts = tripet.neb(initial, final, demo, fmax=0.5, images=4), kernels()
+    for band, other in zip(tripet.neb(initial, final, demo, fmax=0.5, images=4), expected, strict=True):
+        assert_same(band.images, other.images, 0)
+    assert counts and expected[0].steps > 1
 
 
 def with_extras(**options):

@@ -1,5 +1,6 @@
-"""Time whole `eval`, `relax` and `md` jobs, each beside its floor: what its force calls alone would take."""
+"""Time whole jobs of the commands, each beside its floor: what its force calls alone would take."""
 
+import csv
 import io
 import re
 import time
@@ -22,6 +23,7 @@ from ase.optimize import FIRE2
 
 from tripet.bench import peer, workloads
 from tripet.bench.cases import Case
+from tripet.bench.properties import peer_seconds
 from tripet.bench.timing import seconds
 from tripet.checkpoint.contents import Hypers
 from tripet.checkpoint.seeded import SHAPES
@@ -30,18 +32,23 @@ from tripet.files.reading.formats.xyz import split_frames
 from tripet.files.reading.inputs import Inputs
 from tripet.files.reading.structures import read_structure
 from tripet.files.restarts.output import Destination
-from tripet.motion.settings import MDSettings, RelaxSettings
+from tripet.motion.settings import ElasticSettings, MDSettings, NebSettings, PhononSettings, RelaxSettings
+from tripet.properties.elastic import Elastic
+from tripet.properties.neb import Neb
+from tripet.properties.phonons import Phonons
+from tripet.properties.protocol import Property
 from tripet.runs.batches import run_batches
 from tripet.runs.derived import DerivedFiles
 from tripet.runs.dynamics import run_dynamics
 from tripet.runs.opening import open_session
+from tripet.runs.properties import run_property
 from tripet.runs.session import Session
 from tripet.runs.trajectories import RunOptions
 from tripet.structures.packing import pack
 
 _DISTINCT = 4000
 """A longer file repeats its structures, which takes as long to compute and far less to make."""
-_FLOOR_STRUCTURES = 300
+_FLOOR_STRUCTURES, _FLOOR_ATOMS = 300, 16_384
 _FLOOR_SECONDS = {"cpu": 0.3, "cuda": 2.0}
 """A GPU runs faster for its first second, until it meets its power cap. A job runs for longer than that."""
 _WARM_UP_STRUCTURES = 1000
@@ -58,6 +65,8 @@ class Job:
     settings: RelaxSettings | MDSettings | None = None
     logs: bool = False
     has_peer: bool = False
+    command: str = ""
+    """If it computes a property, with the default settings."""
 
 
 def _water(repeat: tuple[int, int, int], _: int) -> list[Atoms]:
@@ -79,6 +88,14 @@ JOBS = {
     "npt-32": Job("demo", lambda _: [bulk("Cu", cubic=True) * 2], 2000, _NPT),
     "replicas-32": Job("demo", _BOX, 400, replace(_NVT, replicas=32)),
     "npt-17280": Job("demo", partial(_water, (3, 5, 6)), 300, _NPT),
+    "elastic": Job("demo", workloads.ordered_crystals, 500, has_peer=True, command="elastic"),
+    "phonons": Job("demo", workloads.ordered_crystals, 500, has_peer=True, command="phonons"),
+    "neb": Job("demo", workloads.vacancy_hops, 200, has_peer=True, command="neb"),
+}
+_PROPERTIES: dict[str, Callable[[], Property]] = {
+    "elastic": lambda: Elastic(ElasticSettings()),
+    "phonons": lambda: Phonons(PhononSettings()),
+    "neb": lambda: Neb(NebSettings()),
 }
 CPU_JOBS = ["screen", "slabs", "molecules", "nvt-192", "npt-32"]
 
@@ -96,11 +113,17 @@ def run_job(name: str, model: dict[str, Any], device: torch.device, with_peer: b
         _run(replace(job, count=2 if is_md else min(job.count // 4 + 1, _WARM_UP_STRUCTURES)), frames, model, folder)
         wall, session, workers = _run(job, frames, model, folder)
         row = {"case": name, "contender": session.potential.precision, "count": job.count, "seconds": wall}
-        row |= (_dynamics if is_md else _batches)(job, structures, session, wall)
+        row |= (_property if job.command else _dynamics if is_md else _batches)(job, structures, session, wall)
     spent = session.stopwatch.seconds
     yield row | {"workers": workers, **spent, "other": wall - sum(spent.values())}
     if with_peer and job.has_peer:
-        yield _peer_row(name, job, structures, peer.upet_calculator(model["model"], device))
+        calculator = peer.upet_calculator(model["model"], device)
+        if job.command:
+            calls = session.stopwatch.calls[1]
+            total = peer_seconds(_PROPERTIES[job.command](), structures, calls, session.potential, calculator)
+        else:
+            total = _peer_seconds(job, structures, calculator)
+        yield {"case": name, "contender": "upet", "count": job.count, "seconds": total}
 
 
 @cache
@@ -113,18 +136,28 @@ def _input(make: Callable[[int], list[Atoms]], count: int) -> tuple[list[Atoms],
 
 def _run(job: Job, frames: list[str], model: dict[str, Any], folder: str) -> tuple[float, Session, int]:
     """Gives the seconds from before the workers start until they are gone, the session, and how many there were."""
-    source, settings = Path(folder) / "in.xyz", job.settings
-    source.write_text("".join(frames if isinstance(settings, MDSettings) else islice(cycle(frames), job.count)))
-    destination = Destination(Path(folder) / "out.xyz", lambda: [source], overwrite=True, resume=False, save_seconds=30)
-    command = "md" if isinstance(settings, MDSettings) else "relax" if settings else "eval"
+    settings, paths = (
+        job.settings,
+        [Path(folder) / name for name in ("in.xyz", "final.xyz")[: 1 + (job.command == "neb")]],
+    )
+    for place, path in enumerate(paths):
+        own = frames[place * len(frames) // len(paths) :]
+        path.write_text("".join(own if isinstance(settings, MDSettings) else islice(cycle(own), job.count)))
+    output = Path(folder) / ("out.csv" if job.command else "out.xyz")
+    destination = Destination(
+        output, lambda: paths, overwrite=True, resume=False, save_seconds=30, is_table=bool(job.command)
+    )
+    command = job.command or ("md" if isinstance(settings, MDSettings) else "relax" if settings else "eval")
     start = time.perf_counter()
     with (
         redirect_stdout(io.StringIO()),
         redirect_stderr(io.StringIO()),
-        open_session(command, Inputs([str(source)]), destination, model) as session,
+        open_session(command, Inputs(list(map(str, paths))), destination, model) as session,
     ):
         workers = session.workers.count
-        if isinstance(settings, MDSettings):
+        if job.command:
+            run_property(session, _PROPERTIES[command](), [Inputs([str(path)]) for path in paths], plots=False)
+        elif isinstance(settings, MDSettings):
             run_dynamics(session, settings, job.count, RunOptions(log=Path(folder) / "log.csv" if job.logs else None))
         else:
             run_batches(session, settings, DerivedFiles())
@@ -149,6 +182,17 @@ def _batches(job: Job, structures: list[Atoms], session: Session, wall: float) -
     return row | {"failed": job.count - len(calls), "converged": text.count(" converged=T") if job.settings else None}
 
 
+def _property(job: Job, structures: list[Atoms], session: Session, wall: float) -> dict[str, Any]:
+    """The floor is at the rate of a full batch of the inputs, whose atoms have as many neighbours as the job's."""
+    size = min(session.potential.batch_atoms, _FLOOR_ATOMS) * len(structures) // sum(map(len, structures))
+    batch, stopwatch = list(islice(cycle(structures), max(size, 1))), session.stopwatch
+    floor = stopwatch.atom_calls * call_seconds(session.potential, batch) / sum(map(len, batch))
+    with session.destination.path.open(newline="") as table:
+        outcomes = [row["converged"] for row in csv.DictReader(table)]
+    row = {"floor_s": floor, "over_floor": wall / floor, "calls": sum(stopwatch.calls) / job.count}
+    return row | {"failed": outcomes.count(""), "converged": outcomes.count("True")}
+
+
 def call_seconds(potential: Potential, structures: list[Atoms]) -> float:
     """Of a force call on a fixed batch, replayed with nothing from the host in between."""
     loop = potential.loop(pack(structures, potential.device), lambda compute: compute(), [])
@@ -157,7 +201,7 @@ def call_seconds(potential: Potential, structures: list[Atoms]) -> float:
     return seconds(partial(loop.run, count)) / count
 
 
-def _peer_row(name: str, job: Job, structures: list[Atoms], calculator: Any) -> dict[str, Any]:
+def _peer_seconds(job: Job, structures: list[Atoms], calculator: Any) -> float:
     """The whole job's time, in proportion to that of a sample."""
     assert isinstance(job.settings, RelaxSettings)
     sample, total = [atoms.copy() for atoms in structures[:_PEER_STRUCTURES]], 0.0
@@ -166,4 +210,4 @@ def _peer_row(name: str, job: Job, structures: list[Atoms], calculator: Any) -> 
         atoms.calc = calculator
         optimizer = FIRE2(UnitCellFilter(atoms) if job.settings.cell else atoms, logfile=None)
         total += seconds(partial(optimizer.run, job.settings.fmax, job.settings.steps))
-    return {"case": name, "contender": "upet", "count": job.count, "seconds": total * job.count / len(sample)}
+    return total * job.count / len(sample)

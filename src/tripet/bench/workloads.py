@@ -9,6 +9,7 @@ from ase import Atoms
 from ase.build import add_adsorbate, bulk, fcc111, molecule
 from ase.constraints import FixAtoms
 
+_METALS = (26, 27, 28, 29)
 _MOLECULES = ("H2O", "CO2", "NH3", "CH4", "CH3OH", "CH3CH2OH", "C2H6", "C6H6", "CH3COOH", "CH3CN", "H2CO", "CH3CONH2")
 
 
@@ -33,6 +34,31 @@ def endless_crystals(
         atoms.set_cell(atoms.cell @ (np.eye(3) + (deformation + deformation.T) / 2), scale_atoms=True)
         atoms.rattle(rattle, rng=random)
         yield atoms
+
+
+def ordered_crystals(count: int) -> list[Atoms]:
+    """Unrelaxed alloys of two or three metals, with every site's element drawn at random, in cells of 4 to 16 atoms.
+
+    They are on the fcc, bcc and hcp lattices, and their symmetries range from cubic to triclinic.
+    """
+    random = np.random.default_rng(0)
+    fcc, bcc, hcp = bulk("Ni", cubic=True), bulk("Fe", cubic=True), bulk("Co")
+    parents = [fcc, fcc * (2, 1, 1), fcc * (2, 2, 1), bcc * 2, hcp * (2, 2, 1), hcp * (2, 2, 2), bulk("Ni") * 2]
+    structures = [parents[index % len(parents)].copy() for index in range(count)]
+    for atoms in structures:
+        atoms.numbers = random.choice(random.choice(_METALS, random.integers(2, 4), replace=False), len(atoms))
+    return structures
+
+
+def vacancy_hops(count: int) -> list[Atoms]:
+    """The initial ends of `count` hops into a vacancy, in random fcc alloys of 107 atoms, and then their final ends."""
+    random, perfect, initial, final = np.random.default_rng(0), bulk("Ni", a=3.56, cubic=True) * 3, [], []
+    for _ in range(count):
+        initial.append(perfect[1:])
+        initial[-1].numbers = random.integers(24, 29, len(perfect) - 1)
+        final.append(initial[-1].copy())
+        final[-1].positions[0] = perfect.positions[0]
+    return initial + final
 
 
 def slabs(count: int, size: tuple[int, int, int] = (3, 3, 4)) -> list[Atoms]:

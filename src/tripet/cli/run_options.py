@@ -65,8 +65,12 @@ def add_run_options(parser: argparse.ArgumentParser, takes_many: bool = False) -
     group = parser.add_argument_group("labels, which eval compares with and the other commands drop")
     for quantity in ("energy", "forces", "stress"):
         group.add_argument(f"--{quantity}-key", metavar="NAME", help=f"the field with the reference {quantity}")
+    add_output_options(parser, "OUT.xyz", "written as extended XYZ")
+
+
+def add_output_options(parser: argparse.ArgumentParser, name: str, help: str) -> None:
     group = parser.add_argument_group("output")
-    group.add_argument("-o", "--output", type=Path, required=True, metavar="OUT.xyz", help="written as extended XYZ")
+    group.add_argument("-o", "--output", type=Path, required=True, metavar=name, help=help)
     existing = group.add_mutually_exclusive_group()
     existing.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
     existing.add_argument("--resume", action="store_true", help="continue the output if it exists")
@@ -75,7 +79,7 @@ def add_run_options(parser: argparse.ArgumentParser, takes_many: bool = False) -
         type=value_of(NOT_NEGATIVE),
         default=30.0,
         metavar="SECONDS",
-        help="time between updates of OUT.xyz.restart (default: %(default)g)",
+        help=f"time between updates of {name}.restart (default: %(default)g)",
     )
 
 
@@ -120,7 +124,7 @@ def start_session(
         raise InputError(f"md takes one file, and {arguments.files[0]} is a folder")
     destination = Destination(
         arguments.output,
-        lambda: chain(inputs.paths(), [Path(arguments.model)]),
+        lambda: chain(inputs.paths(), [Path(arguments.model)], filter(None, [vars(arguments).get("references")])),
         arguments.overwrite,
         arguments.resume,
         arguments.save_every,

@@ -10,6 +10,8 @@ from ase import Atoms
 from ase.neighborlist import neighbor_list
 from scipy.spatial import KDTree
 
+from tripet.errors import StructureError
+
 MOST_ATOMS = 10_000
 """spglib's time can grow with the square of the size, so larger structures count as having no symmetry."""
 
@@ -34,7 +36,7 @@ class Symmetry(NamedTuple):
 def space_group(atoms: Atoms, tolerance: float) -> str | None:
     """Its symbol and number, such as "Fd-3m (227)"."""
     dataset = _dataset(atoms, atoms.numbers, tolerance)
-    return f"{dataset.international} ({dataset.number})" if dataset else None
+    return _name(dataset) if dataset else None
 
 
 def find_symmetry(atoms: Atoms, movable: np.ndarray, tolerance: float) -> Symmetry | None:
@@ -49,7 +51,48 @@ def find_symmetry(atoms: Atoms, movable: np.ndarray, tolerance: float) -> Symmet
         masks = np.unique(movable, axis=0)[:, None, None]
         keeps_masks = (abs(cartesian * masks - masks.mT * cartesian) < 1e-6).all(axis=(0, 2, 3))
         rotations, shifts, cartesian = rotations[keeps_masks], shifts[keeps_masks], cartesian[keeps_masks]
+    return _symmetry(atoms, dataset, cell, rotations, shifts, cartesian)
 
+
+class CrystalSymmetry:
+    """The symmetry of a crystal whose atoms are all free, and what is left of it under a strain."""
+
+    def __init__(self, atoms: Atoms, tolerance: float) -> None:
+        self._atoms, self._dataset = atoms, _dataset(atoms, atoms.numbers, tolerance)
+        if not self._dataset:
+            raise StructureError(
+                f"spglib finds no space group, as for over {MOST_ATOMS:,} atoms or too large a --symprec"
+            )
+        self._operations = _operations(self._dataset)
+        self._cell = _symmetric_cell(atoms.cell.array, self._operations[0])
+        self.rotations = np.linalg.inv(self._cell) @ self._operations[0].mT @ self._cell
+        """The point group, as Cartesian matrices."""
+        self.number, self.name = self._dataset.number, _name(self._dataset)
+        self.to_standard_axes = self._dataset.std_rotation_matrix
+        """It takes a Cartesian column vector to the axes of spglib's standard cell."""
+
+    def under(self, strain: np.ndarray) -> Symmetry:
+        """That of the operations which keep this (3, 3) strain. The positions and the cell are not strained."""
+        keeps = abs(self.rotations @ strain - strain @ self.rotations).max(axis=(1, 2)) <= 1e-6 * abs(strain).max()
+        rotations, shifts = (part[keeps] for part in self._operations)
+        return _symmetry(self._atoms, self._dataset, self._cell, rotations, shifts, self.rotations[keeps])
+
+
+def standard_cell(atoms: Atoms, tolerance: float, *, primitive: bool, turned: bool) -> Atoms:
+    """spglib's conventional or primitive cell. If `turned`, it is also made ideal, in the standard orientation."""
+    cell = (atoms.cell.array, atoms.get_scaled_positions(), atoms.numbers)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        lattice, scaled, numbers = spglib.standardize_cell(cell, primitive, not turned, tolerance)  # type: ignore
+    return Atoms(numbers, scaled_positions=scaled, cell=lattice, pbc=True)
+
+
+def _name(dataset: Any) -> str:
+    return f"{dataset.international} ({dataset.number})"
+
+
+def _symmetry(
+    atoms: Atoms, dataset: Any, cell: np.ndarray, rotations: np.ndarray, shifts: np.ndarray, cartesian: np.ndarray
+) -> Symmetry:
     # A site is an atom of the primitive cell. Its copies are first laid exactly on the primitive lattice.
     scaled, sites = atoms.get_scaled_positions(wrap=False), dataset.mapping_to_primitive
     firsts = np.unique(sites, return_index=True)[1]

@@ -42,7 +42,7 @@ class Coordinates:
         self._owners = torch.cat([self._atoms.owners, torch.arange(3 * len(sizes), device=device) // 3])
         self._identity = torch.eye(3, dtype=torch.float64, device=device)
         self._to_matrix = torch.tensor(VOIGT_TO_MATRIX, device=device)
-        self._free = state.add(AtomProjectors, Role.CONSTANT)
+        self.free = state.add(AtomProjectors, Role.CONSTANT)
         if settings.cell:
             self._cell = state.add(CellProjectors, Role.CONSTANT)
 
@@ -62,13 +62,14 @@ class Coordinates:
 
     def free_part(self, forces: Tensor) -> Tensor:
         """Remove the forces that act on what is fixed, break the symmetry, or move a free molecule as a whole."""
-        free = self._free
+        free = self.free
         forces = forces * free.movable
         if self._settings.symmetry:
             totals = self._orbits.sum(times(forces, free.to_orbit)[self._by_orbit])
             forces = times(totals[self._orbit_of] / self._orbit_sizes, free.to_orbit.mT) * free.movable
         if not (self._settings.keep_torque or self._settings.cell):
-            forces = self._without_rigid_part(forces).where(self._atoms.spread(free.is_free_molecule)[:, None], forces)
+            internal = without_rigid_part(forces, self._geometry.positions, self._atoms, self.sizes, self._identity)
+            forces = internal.where(self._atoms.spread(free.is_free_molecule)[:, None], forces)
         return forces
 
     def free_stress(self, stress: Tensor) -> Tensor:
@@ -86,12 +87,12 @@ class Coordinates:
         """The geometry after these changes of the undeformed positions and of the deformation."""
         positions, cells = start.positions, start.cells
         if not self._settings.cell:
-            return Geometry(positions.addcmul(shifts, self._free.movable), cells.clone())
+            return Geometry(positions.addcmul(shifts, self.free.movable), cells.clone())
         deformation = self._cell.start_inverse.bmm(cells)
         change = inverse(deformation).bmm(strains)
         carried = positions + self._atoms.transform(positions, change)
         shifts = self._atoms.transform(shifts, deformation + strains)
-        return Geometry(carried.addcmul_(shifts, self._free.movable), cells.baddbmm(cells, change))
+        return Geometry(carried.addcmul_(shifts, self.free.movable), cells.baddbmm(cells, change))
 
     def join(self, on_atoms: Tensor, on_cells: Tensor) -> Tensor:
         return torch.cat([on_atoms, on_cells.flatten(0, 1)])
@@ -112,12 +113,13 @@ class Coordinates:
         on_atoms, on_cells = self.split(torch.linalg.vector_norm(rows, dim=1))
         return self._atoms.max(on_atoms), on_cells.amax(1)
 
-    def _without_rigid_part(self, forces: Tensor) -> Tensor:
-        atoms, sizes, positions = self._atoms, self.sizes[:, None], self._geometry.positions
-        both = torch.cat([positions, forces], dim=1)
-        arms, forces = (both - atoms.spread(atoms.sum(both) / sizes)).split(3, dim=1)
-        moments = atoms.sum(outer(arms))
-        # The diagonal gets a little extra, because a line of atoms has no inertia about its axis.
-        inertia = self._identity * (trace(moments) * (1 + 1e-10) + 1e-20)[:, None, None] - moments
-        spin = times(atoms.sum(torch.linalg.cross(arms, forces)), inverse(inertia))
-        return forces - torch.linalg.cross(atoms.spread(spin), arms)
+
+def without_rigid_part(forces: Tensor, positions: Tensor, atoms: Segments, sizes: Tensor, identity: Tensor) -> Tensor:
+    """Remove each segment's net force and torque. `sizes` counts its atoms."""
+    both = torch.cat([positions, forces], dim=1)
+    arms, forces = (both - atoms.spread(atoms.sum(both) / sizes[:, None])).split(3, dim=1)
+    moments = atoms.sum(outer(arms))
+    # The diagonal gets a little extra, because a line of atoms has no inertia about its axis.
+    inertia = identity * (trace(moments) * (1 + 1e-10) + 1e-20)[:, None, None] - moments
+    spin = times(atoms.sum(torch.linalg.cross(arms, forces)), inverse(inertia))
+    return forces - torch.linalg.cross(atoms.spread(spin), arms)

@@ -12,12 +12,13 @@ from tripet.engine.potential import Potential
 from tripet.errors import OutOfMemoryError
 from tripet.host_memory import is_allocation_failure
 from tripet.motion.algebra import download
+from tripet.motion.band import Band
 from tripet.motion.columns import NOTHING, Columns
 from tripet.motion.host import Loops
 from tripet.motion.relaxation import Relaxation
-from tripet.motion.settings import RelaxSettings
+from tripet.motion.settings import BandSettings, RelaxSettings
 from tripet.motion.single_point import Capacity, SinglePoint
-from tripet.motion.state import columns_of, system_of
+from tripet.motion.state import columns_of
 
 _MOST_BATCH_ATOMS = 16_384
 """This fills a GPU. A larger batch would leave more of it idle at the end of a job."""
@@ -34,7 +35,7 @@ class Finished(NamedTuple):
 
 
 class Pool:
-    """It relaxes structures or, without settings, gives each one force call.
+    """It relaxes structures or bands or, without settings, gives each one force call.
 
     A round is `admit`, `start`, `wait` and `collect`. On a GPU the host is free until `wait`, and may `add`.
     """
@@ -130,8 +131,7 @@ class Pool:
         status = download({name: tensor[: len(indices)] for name, tensor in vars(method.status).items()})
         problems = {}
         for place in np.flatnonzero(status["flags"]).tolist():
-            system = system_of(state.read(np.array([place])), state.device)
-            problems[place] = self._potential.explain(system, 0, int(status["flags"][place]))
+            problems[place] = method.explain(place, int(status["flags"][place]))
         problems |= method.constraints.problems if method.constraints else {}
         self._problems |= {int(indices[place]): reason for place, reason in problems.items()}
         status["finished"][list(problems)] = True
@@ -179,7 +179,11 @@ class Pool:
 
     def _build(self, newcomers: list[Columns], capacity: Capacity) -> None:
         potential, settings = self._potential, self._settings
-        method = Relaxation(potential, capacity, settings) if settings else SinglePoint(potential, capacity)
+        method: SinglePoint
+        if isinstance(settings, BandSettings):
+            method = Band(potential, capacity, settings)
+        else:
+            method = Relaxation(potential, capacity, settings) if settings else SinglePoint(potential, capacity)
         method.load(newcomers, self._staying, self._constrained)
         method.gather()  # The loop sizes its neighbour list for the system that it finds.
         self._loops = Loops(potential, method.system, method.step, method.state.changing.values())

@@ -1,4 +1,4 @@
-"""The options of a relaxation and of dynamics, for the commands and for Python alike. Units are eV, Å, fs, K, GPa."""
+"""The options of each job, for the commands and for Python alike. Units are eV, Å, fs, K and GPa."""
 
 import math
 from collections.abc import Callable
@@ -65,6 +65,51 @@ class RelaxSettings:
         _check_options(self)
         if self.pressure and not self.cell:
             raise InputError("--pressure needs --cell")
+
+
+@dataclass(frozen=True)
+class BandSettings(RelaxSettings):
+    """How a pool relaxes bands, each of which it takes for one structure made of the moving images."""
+
+    moving_images: int = 5
+    spring: float = 0.1
+
+
+@dataclass(frozen=True)
+class CrystalSettings:
+    """The tight relaxation with which elastic constants and phonons begin."""
+
+    fmax: float = _option(1e-4, POSITIVE)
+    steps: int = _option(1000, COUNT)
+    symprec: float = _option(1e-3, POSITIVE)
+
+    def __post_init__(self) -> None:
+        _check_options(self)
+
+
+@dataclass(frozen=True)
+class ElasticSettings(CrystalSettings):
+    strain: float = _option(0.005, Rule(float, "a number above 0, up to 0.05", lambda value: 0 < value <= 0.05))
+
+
+@dataclass(frozen=True)
+class PhononSettings(CrystalSettings):
+    supercell_length: float = _option(12.0, POSITIVE)
+    displacement: float = _option(0.01, POSITIVE)
+    mesh_length: float = _option(50.0, Rule(float, "a number above 0, up to 300", lambda value: 0 < value <= 300))
+    temperature: float = _option(300.0, NOT_NEGATIVE)
+
+
+@dataclass(frozen=True)
+class NebSettings:
+    images: int = _option(7, Rule(int, "a whole number from 3 to 100", lambda value: 3 <= value <= 100))
+    fmax: float = _option(0.01, POSITIVE)
+    steps: int = _option(1000, COUNT)
+    spring: float = _option(0.1, POSITIVE)
+    trust_order: bool = False
+
+    def __post_init__(self) -> None:
+        _check_options(self)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from tripet.motion.algebra import Segments, assign, fill
 from tripet.motion.columns import Columns
 from tripet.motion.host import HostConstraints
 from tripet.motion.results import Results
-from tripet.motion.state import DeviceState, Geometry, Role, per_atom, per_structure
+from tripet.motion.state import DeviceState, Geometry, Role, per_atom, per_structure, system_of
 from tripet.structures.system import Outputs, System
 
 
@@ -53,7 +53,7 @@ class SinglePoint:
     """Each structure finishes with its first force call. A relaxation extends the step with a move."""
 
     def __init__(self, potential: Potential, capacity: Capacity) -> None:
-        self.capacity, device = capacity, potential.device
+        self._potential, self.capacity, device = potential, capacity, potential.device
         self.state = state = DeviceState(Segments(capacity.atoms, capacity.structures, device))
         self.geometry, self.status = state.add(Geometry, Role.MOVING), state.add(Status, Role.STATUS)
         self._composition = composition = state.add(Composition, Role.CONSTANT)
@@ -62,7 +62,7 @@ class SinglePoint:
         """The columns that describe a finished structure."""
         self.constraints: HostConstraints | None = None
         self._starts, self._rows = torch.zeros_like(composition.sizes), torch.arange(capacity.atoms, device=device)
-        self.system = System(
+        self.system = self._gathered = System(
             positions=self.geometry.positions.new_zeros(capacity.batch_atoms, 3),
             numbers=composition.numbers.new_zeros(capacity.batch_atoms),
             cells=self.geometry.cells,
@@ -84,9 +84,13 @@ class SinglePoint:
         self._keep(call, call.active)
         self.status.finished |= call.active
 
+    def explain(self, place: int, flags: int) -> str:
+        """Why the force call flagged the structure at this place."""
+        return self._potential.explain(system_of(self.state.read(np.array([place])), self.state.device), 0, flags)
+
     def gather(self) -> tuple[Tensor, Tensor]:
         """Fill `system`. Gives which structures are in it, and each one's first row here less its first row there."""
-        system, sizes, batch_atoms = self.system, self._composition.sizes, self.capacity.batch_atoms
+        system, sizes, batch_atoms = self._gathered, self._composition.sizes, self.capacity.batch_atoms
         unfinished = ~self.status.finished
         active = unfinished & ((sizes * unfinished).cumsum(0) <= batch_atoms)
         system.starts[1:] = ends = (sizes * active).cumsum(0)

@@ -52,7 +52,7 @@ def relaxation_start(atoms: Atoms, settings: RelaxSettings) -> Columns:
         "is_free_molecule": is_free,
     }
     if settings.cell:
-        if not atoms.pbc.any() or not size or not _has_volume(atoms):
+        if not atoms.pbc.any() or not size or not has_volume(atoms):
             raise StructureError("--cell needs atoms in a periodic cell that has a volume")
         strained = strained_directions(atoms, is_compressed=settings.pressure > 0)
         confined = (strained[:, None, :, None] * strained[:, None]).reshape(9, 9)
@@ -63,7 +63,7 @@ def relaxation_start(atoms: Atoms, settings: RelaxSettings) -> Columns:
     return Columns.of_one(size, per_atom, per_structure)
 
 
-def _has_volume(atoms: Atoms) -> bool:
+def has_volume(atoms: Atoms) -> bool:
     cell = atoms.cell.array
     if not np.isfinite(cell).all():
         return False
@@ -99,9 +99,9 @@ def dynamics_start(atoms: Atoms, settings: MDSettings, replica: int) -> Columns:
             positions, momenta = constraints.atoms.positions, constraints.momenta(momenta)
     per_atom = {"positions": positions, "momenta": np.where(movable, momenta, 0.0)}
     per_structure = {"index": replica, "cells": atoms.cell.array, "needs_host": mask is None, "key": key}
-    per_structure |= {"has_volume": _has_volume(atoms)}
+    per_structure |= {"has_volume": has_volume(atoms)}
     if settings.ensemble == "npt":
-        per_structure["strained"] = strained_directions(atoms, is_compressed=True) if _has_volume(atoms) else np.eye(3)
+        per_structure["strained"] = strained_directions(atoms, is_compressed=True) if has_volume(atoms) else np.eye(3)
     per_structure |= {"resting": resting, "degrees_of_freedom": freedom - resting.sum()}
     return Columns.of_one(len(atoms), per_atom | {"masses": masses, "movable": movable}, per_structure)
 

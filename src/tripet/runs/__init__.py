@@ -1,1 +1,1 @@
-"""The work behind `tripet eval`, `tripet relax` and `tripet md`."""
+"""The work behind `eval`, `relax`, `md`, `elastic`, `phonons` and `neb`."""

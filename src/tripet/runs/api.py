@@ -38,7 +38,7 @@ def relax(structures: Atoms | Iterable[Atoms], potential: Potential, **options: 
     """
     require_potential(potential)
     options = relax_defaults(potential.options.non_conservative) | options
-    settings, inputs = _settings(RelaxSettings, options), _copies(structures)
+    settings, inputs = settings_from(RelaxSettings, options), copies_of(structures)
     relaxed, problems = dict[int, Atoms](), dict[int, str]()
 
     def newcomers(workers: Workers) -> Iterator[Newcomers]:
@@ -53,13 +53,13 @@ def relax(structures: Atoms | Iterable[Atoms], potential: Potential, **options: 
             results, failed = report.finished
             problems |= failed
             for index, result in zip(results.indices, results.split(), strict=True):
-                relaxed[index] = _labelled(finished_frame(inputs[index], result))
+                relaxed[index] = with_results(finished_frame(inputs[index], result))
     for index, reason in sorted(problems.items()):
         if isinstance(structures, Atoms):
-            raise StructureError(_in_python(reason))
-        warnings.warn(f"structure {index} was not relaxed: {_in_python(reason)}", stacklevel=2)
+            raise StructureError(in_python(reason))
+        warnings.warn(f"structure {index} was not relaxed: {in_python(reason)}", stacklevel=2)
         relaxed[index] = inputs[index]
-        relaxed[index].info |= {"source_index": index, "converged": False, "error": _in_python(reason)}
+        relaxed[index].info |= {"source_index": index, "converged": False, "error": in_python(reason)}
     return relaxed[0] if isinstance(structures, Atoms) else [relaxed[index] for index in range(len(inputs))]
 
 
@@ -78,15 +78,15 @@ def md(
     """
     require_potential(potential)
     COUNT.check("steps", steps)
-    settings = _settings(MDSettings, {"ensemble": ensemble, **options, **ramp_settings(temperature, steps)})
-    simulation = Simulation(potential, _copies(structures), settings)
+    settings = settings_from(MDSettings, {"ensemble": ensemble, **options, **ramp_settings(temperature, steps)})
+    simulation = Simulation(potential, copies_of(structures), settings)
     _raise_first_failure(simulation)
     return _frames(simulation, settings.interval, steps)
 
 
 def _frames(simulation: Simulation, interval: int, steps: int) -> Iterator[Atoms]:
     def labelled(snapshot: Snapshot) -> list[Atoms]:
-        return [_labelled(frame) for _, frame in frames_of(simulation, snapshot, "conserved_energy", "pressure")]
+        return [with_results(frame) for _, frame in frames_of(simulation, snapshot, "conserved_energy", "pressure")]
 
     if simulation.starts:
         yield from labelled(simulation.snapshot)
@@ -98,24 +98,24 @@ def _frames(simulation: Simulation, interval: int, steps: int) -> Iterator[Atoms
 
 def _raise_first_failure(simulation: Simulation) -> None:
     for index in sorted(simulation.failures):
-        raise StructureError(_in_python(str(simulation.failures[index])), index if len(simulation.starts) > 1 else None)
+        raise StructureError(in_python(str(simulation.failures[index])), index if len(simulation.starts) > 1 else None)
 
 
-def _settings(kind: Callable[..., T], options: dict[str, Any]) -> T:
+def settings_from(kind: Callable[..., T], options: dict[str, Any]) -> T:
     if unknown := options.keys() - {option.name for option in fields(kind)}:  # type: ignore[arg-type]
         raise InputError(f"unknown option {min(unknown)}")
     try:
         return kind(**options)
     except InputError as error:
-        raise InputError(_in_python(str(error))) from None
+        raise InputError(in_python(str(error))) from None
 
 
-def _in_python(message: str) -> str:
+def in_python(message: str) -> str:
     """Respell the command line's options as keywords."""
     return re.sub(r"--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), message)
 
 
-def _copies(structures: Atoms | Iterable[Atoms]) -> list[Atoms]:
+def copies_of(structures: Atoms | Iterable[Atoms]) -> list[Atoms]:
     copies = []
     for atoms in [structures] if isinstance(structures, Atoms) else structures:
         if not isinstance(atoms, Atoms):
@@ -131,7 +131,7 @@ def _worker_count(structures: list[Atoms], potential: Potential, settings: Relax
     return worker_count(potential.device.type, atoms * _ANALYSIS_SECONDS * (settings.symmetry and are_ases))
 
 
-def _labelled(frame: Frame) -> Atoms:
+def with_results(frame: Frame) -> Atoms:
     atoms = frame.atoms
     atoms.info |= frame.fields
     atoms.arrays |= frame.columns

@@ -4,9 +4,11 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import astuple, dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from ase.data import chemical_symbols
 from ase.units import GPa
 
 from tripet.constraints.symmetry import space_group
@@ -23,6 +25,7 @@ from tripet.motion.columns import Columns
 from tripet.motion.settings import RelaxSettings
 from tripet.runs.derived import DerivedFiles, make_derived_files
 from tripet.runs.driver import Driver, Newcomers, Report
+from tripet.runs.references import reference_energies
 from tripet.runs.session import UNFINISHED, Session
 from tripet.runs.tasks import CHUNK_ATOMS, Outcome, failures, finish, in_chunks, prepare
 from tripet.runs.workers import Pending
@@ -50,7 +53,9 @@ class Tally:
             self.steps += outcome.fields.get("relax_steps", 0)
 
 
-def run_batches(session: Session, settings: RelaxSettings | None, derived: DerivedFiles) -> int:
+def run_batches(
+    session: Session, settings: RelaxSettings | None, derived: DerivedFiles, references: Path | None = None
+) -> int:
     """Relax each structure or, without settings, compute it. It returns the exit code."""
     ranks = session.ranks
     with session.deferring_signals():
@@ -59,6 +64,8 @@ def run_batches(session: Session, settings: RelaxSettings | None, derived: Deriv
             return 0
         with session.open_output(settings, {OUTPUT: Stream(session.destination.path, _is_ours)}) as output:
             settings = ranks.broadcast(settings and output.with_implied(settings))
+            if references:
+                derived = derived._replace(references=reference_energies(session, references, settings))
             queue = _Queue(session, settings, output)
             is_complete = queue.run()
         ranks.dismiss()
@@ -70,7 +77,10 @@ def run_batches(session: Session, settings: RelaxSettings | None, derived: Deriv
         _summarize(session, settings, tally)
         compares = tally.has_labels or (not settings and any(session.label_keys))
         derived = derived._replace(compares=compares, symprec=(settings or RelaxSettings()).symprec)
-        succeeded &= make_derived_files(session, derived, tally.done)
+        succeeded &= make_derived_files(session, derived, tally.done, queue.failures)
+        if derived.references and (lacking := sorted({*tally.elements} - derived.references.keys())):
+            symbols = ", ".join(chemical_symbols[number] for number in lacking)
+            session.warn(f"warning: {references} lacks {symbols}, so structures with that have no formation energy")
     return BAD_INPUT if not succeeded else UNFINISHED if tally.unconverged else 0
 
 
@@ -112,6 +122,7 @@ class _Queue:
         self._session, self._settings, self._output = session, settings, output
         saved = output.resumed_state or {"finished": [], "under_way": []}
         self.tally = Tally(*(saved["tally"][key] for key in TALLY)) if "tally" in saved else Tally()
+        self.failures: list[list[Any]] = saved.get("failures", [])
         self._finished = {item["index"]: Outcome(*(item[key] for key in OUTCOME)) for item in saved["finished"]}
         self._under_way = {columns.indices[0]: columns for columns in map(Columns.from_saved, saved["under_way"])}
         self._structures: dict[int, bytes] = {}
@@ -200,6 +211,8 @@ class _Queue:
             subject += f" ({fields['source_file']}, frame {fields['source_frame']})"
         if outcome.problem:
             session.warn(f"error: {subject}: {outcome.problem}")
+            reason = " ".join(outcome.problem.split())
+            self.failures.append([index, fields.get("source_file"), fields.get("source_frame"), reason])
         elif not fields.get("converged", True):
             session.warn(f"{subject} has not converged: {_progress(fields)}")
         self.tally.uncertain += session.check_uncertainty(outcome.peak_uncertainty, subject)
@@ -211,4 +224,4 @@ class _Queue:
             finished = [dict(zip(OUTCOME, outcome, strict=True), index=i) for i, outcome in self._finished.items()]
             under_way = [columns.saved() for columns in self._under_way.values()]
             tally = dict(zip(TALLY, astuple(self.tally), strict=True))
-            self._output.save({"tally": tally, "finished": finished, "under_way": under_way})
+            self._output.save({"tally": tally, "finished": finished, "under_way": under_way, "failures": self.failures})

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tripet.engine.potential import Model, Potential
     from tripet.runs.session import Session
 
-_SECONDS_PER_BYTE = {"eval": 3e-7, "relax": 1e-6, "md": 0}
+_SECONDS_PER_BYTE = {"eval": 3e-7, "relax": 1e-6, "md": 0, "elastic": 2e-5, "phonons": 1.5e-4, "neb": 3e-6}
 """About how long one core takes to parse, analyse and format the structures in one byte of input."""
 
 

@@ -1,4 +1,4 @@
-"""What the three commands have in common while they run."""
+"""What the commands have in common while they run."""
 
 import math
 import signal

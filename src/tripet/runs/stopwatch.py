@@ -11,6 +11,8 @@ class Stopwatch:
         self.seconds: dict[str, float] = defaultdict(float)
         self.per_step: float | None = None
         """The seconds for each step of dynamics, not counting the first, which may compile kernels."""
+        self.calls, self.atom_calls = [0, 0], 0
+        """For a property: the force calls on single structures or bands in each phase, and the atoms in them all."""
 
     @contextmanager
     def timed(self, activity: str) -> Iterator[None]:

@@ -67,7 +67,7 @@ def starts_of(settings: RelaxSettings | None, structures: dict[int, Atoms]) -> t
     """The columns that a pool takes, and why any of the structures are not among them."""
     parts, problems = [], dict[int, str]()
     for index, atoms in structures.items():
-        with _noting(problems, index):
+        with noting_problem(problems, index):
             columns = relaxation_start(atoms, settings) if settings else single_point_start(atoms)
             columns.per_structure["index"] = np.array([index])
             parts.append(columns)
@@ -78,7 +78,7 @@ def prepare(settings: RelaxSettings | None, required: Requirement, keys: LabelKe
     required |= required_by_motion(settings.cell) if settings else Requirement.NOTHING
     structures, unread, elements = {}, dict[int, str](), set()
     for index, entry in entries.items():
-        with _noting(unread, index):
+        with noting_problem(unread, index):
             structures[index] = atoms = parse(entry, required)
             if settings:
                 drop_fields(atoms, keys)
@@ -102,7 +102,7 @@ def finished_frame(atoms: Atoms, result: Columns, origin: Origin | None = None) 
 def finish(results: Columns, structures: list[bytes], origins: dict[int, Origin]) -> dict[int, Outcome]:
     outcomes, problems = {}, dict[int, str]()
     for index, result, pickled in zip(results.indices, results.split(), structures, strict=True):
-        with _noting(problems, index):
+        with noting_problem(problems, index):
             frame = finished_frame(pickle.loads(pickled), result, origins[index])
             peak = frame.columns[UNCERTAINTIES].max(initial=0) if UNCERTAINTIES in frame.columns else 0
             outcomes[index] = Outcome(format_frame(frame), "", frame.fields, float(peak))
@@ -134,9 +134,11 @@ def _moved(atoms: Atoms, positions: np.ndarray, cell: np.ndarray) -> Atoms:
 
 
 @contextmanager
-def _noting(problems: dict[int, str], index: int) -> Iterator[None]:
-    """Turn whatever one structure raises into its problem, so that the others go on."""
+def noting_problem(problems: dict[int, str], index: int, *fatal: type[Exception]) -> Iterator[None]:
+    """Turn whatever one structure raises, other than the `fatal` errors, into its problem, so that the others go on."""
     try:
         yield
+    except fatal:
+        raise
     except Exception as error:
         problems[index] = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"

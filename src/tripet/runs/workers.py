@@ -141,7 +141,7 @@ def _serve(pipes: _Pipes, all_pipes: list[_Pipes]) -> None:
 def _start(count: int) -> tuple[subprocess.Popen, list[_Pipes]]:
     ours, theirs = zip(*(_connect() for _ in range(count)), strict=True)
     descriptors = [end.fileno() for pipes in theirs for end in pipes]
-    threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS"), "1")
     supervisor = subprocess.Popen(
         [sys.executable, "-P", "-c", _PROGRAM, *map(str, descriptors)],
         stdin=subprocess.PIPE,

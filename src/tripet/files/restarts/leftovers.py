@@ -46,6 +46,15 @@ def old_exports(folder: Path, names: Iterable[str], any_format: bool) -> list[Pa
     return old
 
 
+def folder_beside(table: Path) -> Path:
+    """Where `elastic`, `phonons` and `neb` keep each item's files."""
+    return table.with_name(f"{table.stem}-files")
+
+
+def item_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    return sorted(path for path in folder.glob("[0-9]*-*") if path.name.endswith(suffixes) and path.is_file())
+
+
 def refuse_leftovers(paths: Sequence[Path], option: str) -> None:
     if paths:
         others = f" and {len(paths) - 1:,} more" * (len(paths) > 1)

@@ -42,6 +42,7 @@ class Destination:
     save_seconds: float
     derived: Sequence[Path] = ()
     """What is made from the finished output, such as a table. With `overwrite`, these go with the old output."""
+    is_table: bool = False
 
     @property
     def restart_path(self) -> Path:
@@ -49,7 +50,9 @@ class Destination:
 
     def check(self, *others: Path) -> None:
         """Refuse, before any work is done, to write the output or these other files where that is not safe."""
-        if self.path.suffix.lower() not in (".xyz", ".extxyz"):
+        if self.is_table and self.path.suffix.lower() != ".csv":
+            raise InputError(f"the output is a table, so its name must end in .csv, unlike {self.path}")
+        if not self.is_table and self.path.suffix.lower() not in (".xyz", ".extxyz"):
             raise InputError(f"the output is extended XYZ, so its name must end in .xyz or .extxyz, unlike {self.path}")
         for path in (self.path, *others, self.restart_path):
             if not path.parent.is_dir():

@@ -46,6 +46,8 @@ OPTIONAL |= {"restrained_forces": (N, 3), "forces_rot_std": (N, 3), "features": 
 
 TALLY = ("done", "failed", "unconverged", "steps", "elements", "has_labels", "uncertain")
 OUTCOME = ("frame", "problem", "fields", "peak_uncertainty")
+PROPERTY_COMMANDS = ("elastic", "phonons", "neb")
+PROPERTY_TALLY = ("done", "failed", "unconverged")
 _INTEGERS = {"index", "sizes", "relax_steps", "force_calls", "lbfgs_head", "lbfgs_rejections", "fire2_downhill_steps"}
 
 
@@ -63,6 +65,8 @@ def state_columns(settings: dict[str, Any]) -> Shapes:
 
 def check_state(state: dict[str, Any], settings: dict[str, Any]) -> None:
     """Raise a `ValueError` or a `KeyError` that names what is wrong."""
+    if settings["command"] in PROPERTY_COMMANDS:
+        return _require(state["tally"], PROPERTY_TALLY)
     if settings["command"] == "md":
         _require(state, ("step", "replicas", "failures"))
         results = RESULTS.keys() - {"energies"} - (set() if settings["ensemble"] == "npt" else {"volumes"})
@@ -70,6 +74,8 @@ def check_state(state: dict[str, Any], settings: dict[str, Any]) -> None:
     _require(state["tally"], TALLY)
     for outcome in state["finished"]:
         _require(outcome, ("index", *OUTCOME))
+    if any(len(failure) != 4 for failure in state.get("failures", ())):
+        raise ValueError("each of its failures should have an index, a file, a frame and a reason")
     for columns in state["under_way"]:
         _check_columns(columns, settings, RESULTS.keys())
 

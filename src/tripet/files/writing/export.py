@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,28 +19,51 @@ from tripet.constraints.symmetry import space_group
 from tripet.errors import InputError
 from tripet.files.reading.inputs import Inputs
 
-TABLE_COLUMNS = (
+LATTICE_COLUMNS = ("a_A", "b_A", "c_A", "alpha_deg", "beta_deg", "gamma_deg")
+_TABLE_COLUMNS = (
     *("source_file", "source_frame", "source_index", "formula", "atoms", "energy_eV", "energy_per_atom_eV"),
-    *("volume_A3", "space_group", "converged", "energy_uncertainty_eV"),
+    *("volume_A3", "space_group", "converged", "energy_uncertainty_eV", *LATTICE_COLUMNS, "error"),
 )
 _ANGLE = 1e-4
 """In radians: a cell vector that is this close to a free direction lies along it."""
 
 
-def table_row(atoms: Atoms, symprec: float) -> list[Any]:
+def table_columns(references: Mapping[int, float] | None) -> list[str]:
+    return [*_TABLE_COLUMNS, "formation_energy_per_atom_eV"] if references else [*_TABLE_COLUMNS]
+
+
+def table_row(atoms: Atoms, symprec: float, references: Mapping[int, float] | None) -> list[Any]:
+    """`references` has an energy per atom for some atomic numbers."""
     info, energy = atoms.info, float(atoms.calc.results["energy"])
-    return [
-        *(info.get(name) for name in TABLE_COLUMNS[:3]),
+    has_volume = atoms.pbc.any() and "stress" in atoms.calc.results
+    # Without `relax_steps`, `converged` came with the input, perhaps from a DFT code, and is not this run's.
+    converged = info.get("converged") if "relax_steps" in info else None
+    # An angle lies between the two vectors other than the one that it is named after.
+    applies = [*atoms.pbc, *(np.delete(atoms.pbc, axis).all() for axis in range(3))]
+    row = [
+        *(info.get(name) for name in _TABLE_COLUMNS[:3]),
         atoms.get_chemical_formula(),
         len(atoms),
         energy,
         energy / len(atoms) if len(atoms) else None,
-        float(atoms.cell.volume) if atoms.pbc.any() and "stress" in atoms.calc.results else None,
+        float(atoms.cell.volume) if has_volume else None,
         space_group(atoms, symprec),
-        # Without `relax_steps`, `converged` came with the input, perhaps from a DFT code, and is not this run's.
-        info.get("converged") if "relax_steps" in info else None,
+        converged,
         info.get("energy_uncertainty"),
+        *(value if wanted else None for value, wanted in zip(atoms.cell.cellpar().tolist(), applies, strict=True)),
+        None,
     ]
+    if references:
+        numbers = atoms.numbers.tolist()
+        is_known = numbers and references.keys() >= set(numbers) and (converged is None or converged)
+        row.append((energy - sum(references[number] for number in numbers)) / len(numbers) if is_known else None)
+    return row
+
+
+def failure_row(index: int, failure: list[Any], references: Mapping[int, float] | None) -> list[Any]:
+    """`failure` is the structure's file, its frame, and the reason."""
+    values = dict(zip(("source_file", "source_frame", "error"), failure, strict=True), source_index=index)
+    return [values.get(name) for name in table_columns(references)]
 
 
 def as_csv(rows: Iterable[Iterable[Any]]) -> str:
@@ -58,9 +81,13 @@ def export_names(inputs: Inputs, kind: str) -> Iterator[str]:
 
 
 def _export_name(index: int, count: int, source: str, kind: str) -> str:
-    """The name begins with the structure's index, so that no two are alike."""
+    return f"{export_stem(index, count, source)}.{'cif' if kind == 'cif' else 'vasp'}"
+
+
+def export_stem(index: int, count: int, source: str) -> str:
+    """It begins with the structure's index, so that no two are alike."""
     stem = re.sub(r"\s", " ", Path(get_compression(source)[0]).stem[:50])
-    return f"{index:0{len(str(count - 1))}}-{stem}.{'cif' if kind == 'cif' else 'vasp'}"
+    return f"{index:0{len(str(count - 1))}}-{stem}"
 
 
 def export(atoms: Atoms, folder: Path, kind: str, count: int, overwrite: bool) -> None:

@@ -37,7 +37,7 @@ _RUN_FIELDS = {
 class Frame(NamedTuple):
     atoms: Atoms
     results: dict[str, Any]
-    """As an ASE calculator names them: `energy` and `forces`, and perhaps `energies` and `stress`."""
+    """As an ASE calculator names them: `energy` and `forces`, and perhaps `energies` and `stress`. Or none."""
     fields: dict[str, Any]
     columns: dict[str, np.ndarray]
     """Further results for each atom."""
@@ -84,7 +84,7 @@ def format_frame(frame: Frame) -> str:
     atoms, results, fields, extras = frame
     earlier = _run_fields(atoms).difference(_MD_FIELDS)
     info, arrays = _input_fields(atoms, {*_RESERVED, *_EXTRAS, *earlier, *fields, *extras})
-    info = {"energy": results["energy"], **fields, **info}
+    info = {"energy": results["energy"], **fields, **info} if results else fields | info
     if "stress" in results:
         info["stress"] = voigt_6_to_full_3x3_stress(results["stress"])
     columns = {"symbols": np.array(atoms.get_chemical_symbols(), dtype=str), "positions": atoms.positions}
