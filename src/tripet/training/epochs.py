@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 
 import numpy as np
-from ase.stress import full_3x3_to_voigt_6_stress
 from ase.units import GPa
 
 from tripet.runs.terminal import Terminal
@@ -31,7 +30,6 @@ def mean_errors(labels: Dataset, answers: Dataset, fits_offsets: bool = False) -
 
     With `fits_offsets`, the energies' errors lose the part that an offset for each element explains.
     """
-    stresses = full_3x3_to_voigt_6_stress(answers.stresses) if answers.stresses.ndim == 3 else answers.stresses
     sizes, known = np.diff(labels.batch.starts), ~np.isnan(labels.energies)
     energies = ((answers.energies - labels.energies) / sizes)[known]
     if fits_offsets and known.any():
@@ -40,7 +38,7 @@ def mean_errors(labels: Dataset, answers: Dataset, fits_offsets: bool = False) -
     errors = (
         energies,
         (answers.forces - labels.forces)[~np.isnan(labels.forces)],
-        (stresses - labels.stresses)[~np.isnan(labels.stresses)] / GPa,
+        (answers.stresses - labels.stresses)[~np.isnan(labels.stresses)] / GPa,
     )
     return [float(abs(values).mean()) if values.size else None for values in errors]
 

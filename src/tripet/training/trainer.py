@@ -28,6 +28,7 @@ from tripet.model.folding import Folding
 from tripet.numerics.torch_state import exact_arithmetic
 from tripet.structures.capacities import atom_capacity
 from tripet.structures.system import Flag
+from tripet.structures.voigt import to_voigt
 from tripet.training.dataset import Dataset, DeviceDataset
 from tripet.training.gradient import Room, add_gradient
 from tripet.training.loss import Loss
@@ -90,7 +91,8 @@ class Trainer:
             self._engine.core.refresh(self._parameters.weights(self._parameters.vector))
         positions, numbers, cells, periodic, starts, charges, spins = map(torch.from_numpy, data.batch)
         results = self._potential.evaluate_tensors(positions, numbers, cells, periodic, starts.diff(), charges, spins)
-        return Dataset(data.batch, *(x.numpy(force=True) for x in (results.energy, results.forces, results.stress)))
+        answers = results.energy, results.forces, to_voigt(results.stress)
+        return Dataset(data.batch, *(values.numpy(force=True) for values in answers))
 
     def weights(self) -> dict[str, Tensor]:
         """All of the checkpoint's, with LoRA merged. Later steps do not change them."""
