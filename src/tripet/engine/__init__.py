@@ -1,1 +1,1 @@
-"""Batches in, energies, forces and stress out."""
+"""The engine takes batches of structures, and gives their energies, forces and stress."""

@@ -17,19 +17,19 @@ _retired: list[torch.cuda.CUDAGraph] = []
 
 @dataclass(eq=False)
 class _Memory:
-    """What some graphs share. It lives as long as they do."""
+    """A pool of device memory that several graphs share. It lives as long as they do."""
 
     device: torch.device
     handle: Any = field(default_factory=torch.cuda.graph_pool_handle)
     nbytes: int = 0
-    """About what the largest of them needs."""
+    """Roughly the bytes that the largest of the graphs needs."""
 
 
 _memories: weakref.WeakSet[_Memory] = weakref.WeakSet()
 
 
 def held_by_graphs(device: torch.device) -> int:
-    """In bytes. torch counts them as cached between steps, but nothing else can use them."""
+    """The bytes that CUDA graphs hold. torch counts them as cached between steps, but nothing else can use them."""
     return sum(memory.nbytes for memory in _memories if memory.device == device)
 
 
@@ -44,7 +44,7 @@ class Graph:
 
 
 class GraphPool:
-    """Its graphs share their memory, so they must run one after another, and leave no results in it."""
+    """Captures graphs that share their memory, so they must run one after another, and leave no results in it."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
@@ -59,14 +59,14 @@ class GraphPool:
         self._memory = lambda: None
 
     def capture(self, work: Callable[[], object], need: int) -> Graph:
-        """`need` is in bytes. If the capture fails, the error is raised and torch is left as it was."""
+        """Capture `work`, which takes `need` bytes. If that fails, the error is raised and torch is left as it was."""
         with _undisturbed(), self.on_stream():
             if (memory := self._memory()) is None:
                 # torch cannot revive a pool whose graphs are all gone, nor free its memory during a capture.
                 torch.cuda.empty_cache()
                 memory = _Memory(self._device)
             graph = torch.cuda.CUDAGraph()
-            # Relaxed, because kernels are loaded, and libraries started, at their first use.
+            # The mode is relaxed, because kernels are loaded, and libraries started, at their first use.
             graph.capture_begin(memory.handle, capture_error_mode="relaxed")
             try:
                 work()
@@ -105,7 +105,7 @@ class GraphPool:
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
-    """No collection, since any garbage may hold a graph, be it ours or the user's."""
+    """Pause garbage collection during a capture, since any garbage may hold a graph, be it ours or the user's."""
     with _capturing:
         collects = gc.isenabled()
         gc.disable()

@@ -1,4 +1,4 @@
-"""One step on tensors: from a system's pairs, through the network and the added terms, to its readings.
+"""One force call on tensors: from a system's pairs, through the network and the added terms, to its output buffer.
 
 Nothing here reads the device, so with the fused backend all of it can be captured as a CUDA graph.
 """
@@ -30,7 +30,7 @@ from tripet.structures.output_buffer import ENERGY, OutputBuffer
 from tripet.structures.system import System
 
 Pass = Callable[[Network[Any], EdgeSet, Mapping[str, Tensor], bool], None]
-"""Runs a network on some edges, fills the pooled features, and if told to, runs its gradient."""
+"""A function that runs a network on some edges and fills the pooled features. If told to, it runs the backward pass."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Core:
         self._dispersion: FarTerm | None = None
 
     def refresh(self, weights: dict[str, Tensor]) -> None:
-        """Fold and prepare these weights in place of the last, so that captured steps go on with them."""
+        """Fold and prepare these weights into the same buffers as the last, so that captured graphs use them."""
         width, checkpoint = self.hypers.head_width, replace(self._checkpoint, weights=weights)
         self.products = [Product("attention", width, width, self._arithmetic.for_attention(width).name)]
         self.weight_bytes = 0
@@ -84,12 +84,12 @@ class Core:
         self.network: Network[Any] = folder.network(self._targets)
 
     def add_dispersion(self, constants: Dispersion) -> None:
-        """Before the first step."""
+        """Add D3 to every step. It must be called before the first."""
         self._dispersion = self.backend.dispersion(constants)
 
     @property
     def dispersion_bytes(self) -> int:
-        """Per atom, during a step."""
+        """The memory that dispersion takes for each atom during a step."""
         return self._dispersion.bytes_per_atom if self._dispersion else 0
 
     def neighbor_list(self, system: System) -> NeighborList:
@@ -129,7 +129,7 @@ class Core:
         """Fill `buffer`. With a `domain`, `pairs` and `run` cover this rank's atoms alone."""
         atoms = len(pairs.checked.structures)
         per_atom = buffer.per_atom[:atoms]
-        # Direct heads replace the table's forces and virials. They have learnt ZBL's, but not those of dispersion.
+        # Direct heads overwrite the forces and virials. They have learnt ZBL's, but D3's must be added after them.
         beside_heads = torch.zeros_like(per_atom) if self._dispersion and request.direct else None
         with pairs.beside_network():
             buffer.rows.zero_()

@@ -41,7 +41,7 @@ class Engine:
         first: int | None = None,
         meanwhile: Callable[[], object] | None = None,
     ) -> list[Result]:
-        """`first` is where they begin in the caller's list. `meanwhile` is called once the step is under way."""
+        """`first` is the first structure's index, for errors. `meanwhile` is called once the step is under way."""
 
         def take(buffer: OutputBuffer) -> OutputBuffer:
             if meanwhile:
@@ -56,7 +56,7 @@ class Engine:
         return collect(outputs, batch.starts)
 
     def on_device(self, system: System, request: Request, take: Callable[[Outputs], T]) -> tuple[T, np.ndarray]:
-        """What `take` copies from the outputs while the step runs, and the flags on the host."""
+        """Run a step. Gives what `take` copies from the outputs while it runs, and the flags on the host."""
         taken, rows = self._compute(system, request, lambda buffer: take(outputs_for(system, request, buffer)))
         return taken, rows[: len(system.cells), FLAGS]
 
@@ -72,7 +72,7 @@ class Engine:
             raise StructureError(reason, None if first is None else first + index)
 
     def guarded(self, atoms: int, request: Request, work: Callable[[], T]) -> T:
-        """Whatever `work` raises, the engine stays usable. A failure to allocate becomes an `OutOfMemoryError`."""
+        """Call `work`, and stay usable whatever it raises. A failure to allocate becomes an `OutOfMemoryError`."""
         try:
             return work()
         except BaseException as error:
@@ -80,7 +80,7 @@ class Engine:
                 self.replayer.release()
             if isinstance(error, OutOfMemoryError) or not is_allocation_failure(error):
                 raise
-        # Raising outside the handler lets go of the failed step's tensors.
+        # The error is raised outside the handler, so that the failed step's tensors are freed.
         core, stored = self.core, self.planner.footprint(request).between_stages
         need = stored.of(atoms, atoms * core.hypers.typical_edges) + core.weight_bytes
         raise OutOfMemoryError(f"out of memory on {core.device}: {atoms:,} atoms need {need / GIB:.3g} GiB or more")

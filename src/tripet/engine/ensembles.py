@@ -18,7 +18,7 @@ from tripet.structures.voigt import to_voigt
 
 
 class Ensembles:
-    """A potential's `ensembles`. `run` gives a structure's result for a request."""
+    """A potential's `ensembles`. The function `run` computes one structure for one request."""
 
     def __init__(
         self, checkpoint: Checkpoint, targets: Mapping[str, str], core: Core, run: Callable[[Atoms, Request], Result]
@@ -61,14 +61,14 @@ class Ensembles:
 
     @cached_property
     def _member_layers(self) -> tuple[Request, torch.Tensor]:
-        """A request that is seeded by a last layer, and each member's last layer."""
+        """A request whose seeds stand in for the energy's last layer, and each member's values for them."""
         mean, readouts = self._core.network.last_layers["energy"].detach()[:, 0], self._checkpoint.hypers.readouts
         deviations = self._energy.deviations(1).reshape(-1, readouts, len(mean) // readouts - 2)
         with self._core.backend.running():
             return Request(seeds={"energy": mean.clone()}), mean + pad(deviations, (0, 2)).flatten(1).to(mean)
 
     def _members(self, atoms: Atoms) -> list[Result]:
-        """One step each. Changing the seeds in place lets them all replay one graph."""
+        """Run one step for each member. Changing the seeds in place lets all the steps replay one graph."""
         (request, members), results = self._member_layers, []
         for member in members:
             request.seeds["energy"].copy_(member)

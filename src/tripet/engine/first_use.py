@@ -35,7 +35,7 @@ _SAMPLED_VALUES = 64
 
 
 class FirstUseCheck:
-    """Make it before the kernels' weights, so that those never share the card with the float64 ones.
+    """Create it before the kernels' weights, so that those are never on the card together with the float64 ones.
 
     `plain` computes a structure without the kernels, at the precision that it is given. `settings` describes all
     that the results depend on, other than the weights.
@@ -109,7 +109,7 @@ def _with_room(atoms: Atoms, room: int, planner: Planner, request: Request, in_p
 
 
 def _sampled_weights(checkpoint: Checkpoint) -> bytes:
-    """Some values of each tensor. They tell models apart, where hashing all would take longer than the check."""
+    """A sample of each tensor's values, which tells models apart. Hashing them all would take longer than the check."""
     targets = (tensor for target in checkpoint.targets.values() for tensor in (target.scales, target.composition))
     tensors = [*(weight for weight in checkpoint.weights.values() if weight.is_floating_point()), *targets]
     values = [tensor.detach().flatten() for tensor in tensors if tensor is not None]

@@ -1,4 +1,4 @@
-"""What the published models were trained on, as far as it bears on adding dispersion."""
+"""The functionals that the published models were trained on, to warn when D3 does not suit them."""
 
 import re
 import warnings
@@ -14,7 +14,7 @@ _FUNCTIONALS = {
 
 
 def warn_of_other_functional(file_name: str, variant: str | None, functional: str) -> None:
-    """A published model is known by its file's name. Its variants have labels of their own."""
+    """A published model is known by its file's name. Its variants have other functionals, which are not checked."""
     name = file_name.lower()
     trained_on = next((labels for pattern, labels in _FUNCTIONALS.items() if re.match(pattern, name)), None)
     if _HOLDS_DISPERSION.match(name):

@@ -22,7 +22,7 @@ class DirectHead:
     """Forces or stress, predicted in place of a gradient."""
 
     scales: Tensor
-    """By element."""
+    """The factor on the head's output for each element."""
     is_variant: bool
 
     @staticmethod
@@ -39,11 +39,11 @@ class Request:
     gradients: bool = True
     direct: Mapping[str, DirectHead] = field(default_factory=dict)
     whitening: Tensor | None = None
-    """LLPR's, for the energy's uncertainty."""
+    """LLPR's whitening matrix, if the energy's uncertainty is wanted."""
     features: str | None = None
-    """Whose pooled features to give: a head's, or the backbone's."""
+    """The head whose pooled features are wanted as an output, or `BACKBONE`."""
     seeds: Mapping[str, Tensor] = field(default_factory=dict)
-    """What to differentiate in place of the energy; see `Core.seeded`."""
+    """The seeds of the backward pass by head, if it is not to differentiate the energy; see `Core.seeded`."""
 
     @property
     def pooled(self) -> list[str]:
@@ -58,14 +58,14 @@ class Request:
         for name, head in self.direct.items():
             predicted = pooled[name].flatten(1).double() @ network.last_layers[name].detach()
             predicted *= head.scales.index_select(0, elements)
-            # The gradient's NaN is what marks two atoms at one point.
+            # Multiplying by zero keeps the gradient's NaN, which marks two atoms at one point.
             per_atom[:, FORCE if name == "forces" else STRESS].mul_(0).add_(predicted)
         if self.whitening is not None:
             by_atom = pooled["energy"][:, :, :-2].double().flatten(1) @ self.whitening
             torch.linalg.vector_norm(by_atom, dim=1, out=per_atom[:, UNCERTAINTY])
             whitened = pairs.sum_by_structure(by_atom)
         if self.features and buffer.features is not None:
-            # LLPR takes the readouts in turn. The backbone's features have all their nodes first.
+            # LLPR's features go readout by readout. The backbone's have all the nodes' first, as upstream's do.
             features = pooled[self.features][:, :, :-2]
             pieces = features.tensor_split([network.hypers.d_node], dim=2) if self.features == BACKBONE else [features]
             buffer.features[: len(per_atom)] = torch.cat([piece.flatten(1) for piece in pieces], dim=1)
@@ -73,7 +73,7 @@ class Request:
         return whitened
 
     def add_to_heads(self, per_atom: Tensor, rows: Tensor, pairs: Pairs) -> None:
-        """Add a term's rows to a table that the direct heads have written."""
+        """Add a term's energies, forces and virials to those that the direct heads have written."""
         if (head := self.direct.get("stress")) and head.is_variant:  # `finish` will not divide by the volume.
             volumes = pairs.checked.volumes
             structures = pairs.checked.structures.clamp(max=len(volumes) - 1)
@@ -90,6 +90,6 @@ class Request:
             torch.linalg.vector_norm(whitened, dim=1, out=buffer.per_structure[: len(system.cells), UNCERTAINTY])
         divisors = checked.volumes
         if head := self.direct.get("stress"):
-            # metatrain trains a variant's without the volume. Any other is zero unless all axes are periodic.
+            # metatrain trains a variant's stress without the volume. Other stress heads need three periodic axes.
             divisors = divisors.sign() if head.is_variant else divisors * system.periodic.all(dim=1)
         pairs.finish(buffer, divisors)

@@ -20,7 +20,7 @@ class Llpr:
 
     @cached_property
     def whitening(self) -> Tensor:
-        """The uncertainty of a feature vector is the length of features @ whitening."""
+        """The matrix W for which the uncertainty of a feature vector f is the length of f @ W."""
         if not self.exists:
             raise MissingOutputError(f"{self._checkpoint.name} has no uncertainty for {self._target}")
         factor = self._tensors[f"cholesky_{self._key}"].double()

@@ -15,14 +15,14 @@ if TYPE_CHECKING:
     from tripet.engine.replay import Replayer
 
 Step = Callable[[Callable[[], Outputs]], object]
-"""It calls its argument once, for the outputs of the system as it then is, and changes tensors in place.
+"""One step of motion. It calls its argument once, for the system's current outputs, and changes tensors in place.
 
 To be captured, it must not read the device, make tensors from host data, or keep any state outside its tensors.
 """
 
 
 class Loop:
-    """Calls `step` from Python."""
+    """Repeats `step` from Python. `compute` is the force call that it is given."""
 
     def __init__(self, step: Step, compute: Callable[[], Outputs]) -> None:
         self._step, self._compute = step, compute
@@ -33,7 +33,7 @@ class Loop:
             self._step(self._compute)
 
     def wait(self) -> None:
-        """They are done already."""
+        """Wait for the steps that `start` began. From Python they are finished already."""
 
     def run(self, count: int) -> None:
         self.start(count)
@@ -68,7 +68,7 @@ class ReplayedLoop(Loop):
         self._queued = self._left = 0
         torch._foreach_copy_(self._saved, self._tensors)
         if self._needs_capture:
-            # While the old graph lives, the new one takes over its memory, which is slow to allocate.
+            # The old graph is kept alive so that the new one reuses its memory, which is slow to allocate.
             old = self._slot.replays.pop(self._request, None)
             self._guarded(lambda: self._replayer.capture(self._slot, self._request, self._step_around))
             self._needs_capture = False
@@ -94,7 +94,7 @@ class ReplayedLoop(Loop):
         try:
             return self._guarded(self._slot.grow)
         except Exception:
-            self._go_back()  # The steps that overflowed must not stand.
+            self._go_back()  # The steps that overflowed gave wrong results, so they are undone.
             raise
 
     def _go_back(self) -> None:

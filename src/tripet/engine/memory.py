@@ -19,17 +19,17 @@ from tripet.engine.passes import run_stages_alone, run_whole
 GIB = 2**30
 
 _USABLE_SHARE = {"cpu": 0.5, "cuda": 0.85}
-"""Of the free memory. The rest covers the allocator's fragments, of which the host's leaves more."""
+"""The share of the free memory that a step may take. The rest covers fragmentation, which is worse on the host."""
 
 _AUTOGRAD_MARGIN = 1.25
-"""For the gradients that autograd makes in passing, out of the meter's sight."""
+"""A margin for autograd's temporary gradients, which `_Meter` cannot see."""
 
 _SAMPLE_ATOMS = 8
 
 
 @dataclass(frozen=True)
 class Cost:
-    """In bytes."""
+    """Memory in bytes, as a linear function of the numbers of atoms and edges."""
 
     per_atom: int
     per_edge: int
@@ -39,7 +39,7 @@ class Cost:
 
 
 class Footprint:
-    """What a request takes, measured by running the ops on a few made-up atoms."""
+    """The memory that a request takes, measured by running the ops on a few made-up atoms."""
 
     def __init__(self, core: Core, request: Request) -> None:
         self._core, self._request = core, request
@@ -48,18 +48,18 @@ class Footprint:
         pooled = sum(features.nbytes for features in core.new_pooled(1, request.pooled).values())
         # The heads work on float64 copies of the pooled features.
         self.beside_network = Cost(5 * pooled + core.dispersion_bytes, 64 + 4 * hypers.num_heads)
-        """The pooled features, dispersion's arrays, and each edge's geometry and its gradient."""
+        """The cost of the pooled features, dispersion's arrays, and each edge's geometry and its gradient."""
         self.between_stages = Cost(value_bytes * layers * hypers.d_node, (layers + 2) * token + 8)
-        """What `PartwisePass` itself keeps for all atoms."""
+        """The cost of the tokens that `PartwisePass` keeps for all atoms."""
 
     @cached_property
     def whole(self) -> Cost:
-        """Running the network on all atoms at once."""
+        """The cost of running the network on all atoms at once."""
         return self._measure(run_whole)
 
     @cached_property
     def stage(self) -> Cost:
-        """Running its dearest stage."""
+        """The cost of running the largest stage on its own."""
         return self._measure(run_stages_alone)
 
     def _measure(self, run: Callable[..., None]) -> Cost:
@@ -72,14 +72,14 @@ class Footprint:
                     run(network, edge_set, pooled, request.gradients)
             return int(meter.peak * (_AUTOGRAD_MARGIN if meter.met_autograd else 1))
 
-        # Differences leave out what does not grow, such as the weights that an emulated precision splits.
+        # Taking differences leaves out fixed costs, such as the weights that an emulated precision splits.
         atoms, edges = _SAMPLE_ATOMS, _SAMPLE_ATOMS * core.hypers.typical_edges
         least = peak(atoms, 0)
         return Cost(-((least - peak(2 * atoms, 0)) // atoms), -((least - peak(atoms, edges)) // edges))
 
 
 class _Meter(TorchFunctionMode):
-    """The most bytes that were alive at once, of the tensors made within it."""
+    """Measures the peak memory of the tensors that are made within its context."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -94,7 +94,7 @@ class _Meter(TorchFunctionMode):
         return result
 
     def note_saved(self, saved: Tensor) -> Tensor:
-        """Autograd also keeps tensors that Python never sees. Weights are the ones that have no history."""
+        """Count a tensor that autograd saves, which Python may never see. Weights have no history, and are left out."""
         self.met_autograd = True
         if saved.grad_fn:
             self._note(saved)

@@ -17,7 +17,7 @@ _Recording = tuple[Ops[Any, Any], Tokens[Any], Tokens[Any]]
 
 
 def run_forward(network: Network[Any], ops: Ops[Any, Any], pooled: Mapping[str, Tensor]) -> None:
-    tokens: list[Tokens[Any]] = [Tokens()]  # A stage is left the only reference, so that it can free them.
+    tokens: list[Tokens[Any]] = [Tokens()]  # Popping leaves the stage the only reference, so it can free them.
     for stage in range(stage_count(network)):
         tokens.append(run_stage(network, stage, ops, tokens.pop(), pooled))
 
@@ -31,7 +31,7 @@ def run_whole(network: Network[Any], edge_set: EdgeSet, pooled: Mapping[str, Ten
 
 
 def run_stages_alone(network: Network[Any], edge_set: EdgeSet, pooled: Mapping[str, Tensor], gradients: bool) -> None:
-    """Each stage on its own, with inputs and gradients like those that `PartwisePass` gives it. To measure memory."""
+    """Run each stage on its own, as `PartwisePass` does, but on stand-in inputs. This serves to measure memory."""
     kept: Tokens[Tensor] = Tokens()
     for stage in range(stage_count(network)):
         with torch.set_grad_enabled(gradients):
@@ -51,7 +51,7 @@ def edge_rows(edge_set: EdgeSet, domain: Domain | None) -> int:
 
 
 class PartwisePass:
-    """Within a stage an atom needs only its own tokens, so only edge tokens are kept for all atoms, once a layer.
+    """A pass over one range of atoms at a time. Between stages it keeps only the tokens, in one edge array a layer.
 
     Unless told to `keep` activations, the backward pass recomputes each stage of each part. It rebuilds the messages
     from the edge tokens too, since keeping them would nearly double the memory.
@@ -137,7 +137,7 @@ class PartwisePass:
         return Tokens(**dict(zip(given, ops.backward(seeds, list(given.values())), strict=True)))
 
     def _rebuilt_messages(self, stage: int, index: int) -> Tensor | None:
-        """The messages that `stage` takes: those from before the layer whose exchange it begins with."""
+        """Recompute the messages that `stage` takes, from the stored edge tokens of the layers before it."""
         messages = None
         with torch.no_grad():
             for layer in range(stage - 1):

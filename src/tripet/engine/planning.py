@@ -21,7 +21,7 @@ from tripet.structures.output_buffer import OutputBuffer
 from tripet.structures.system import System
 
 _LARGEST_PART = {"cpu": GIB // 5, "cuda": 4 * GIB}
-"""Of one stage. On a GPU larger parts are no faster. On a CPU their arrays would be fresh pages at every step."""
+"""The most memory for one stage of a part. More is no faster on a GPU, and means fresh pages at each step on a CPU."""
 
 _SMALLEST_PART_ATOMS = 8
 
@@ -30,7 +30,7 @@ _SURELY_FREE = GIB // 64
 
 
 class Planner:
-    """`budget` is in bytes, for weights and everything else."""
+    """Fits each step to the memory. `budget` is in bytes, and covers the weights too."""
 
     def __init__(self, core: Core, budget: int | None, ranks: Ranks | None) -> None:
         self.core, self.ranks, self._budget = core, ranks, budget
@@ -38,9 +38,9 @@ class Planner:
         self.parts = 1
         """How many parts the last step ran in."""
         self.bytes_exchanged = 0
-        """What this rank sent to others in the last step."""
+        """The bytes that this rank sent to others in the last step."""
         self.check_kernels: Callable[[Planner, int, bool], None] = lambda planner, atoms, in_parts: None
-        """Called with this planner before the kernels run on a system, or a part, of so many atoms."""
+        """The check on first use. It is called before the kernels run on a system, or a part, of so many atoms."""
 
     def footprint(self, request: Request) -> Footprint:
         if request not in self._footprints:
@@ -48,12 +48,12 @@ class Planner:
         return self._footprints[request]
 
     def available_bytes(self, taken: int, need: int = _SURELY_FREE) -> int:
-        """What activations may take. `taken` is the step's other memory, which a budget covers too."""
+        """The bytes that activations may take. `taken` is the step's other memory, which a budget covers too."""
         free = _SURELY_FREE if need < _SURELY_FREE else free_bytes(self.core.device)
         return free if self._budget is None else min(free, self._budget - self.core.weight_bytes - taken)
 
     def cache_allowance(self, wanted: int) -> int:
-        """For what is kept between steps: a budget leaves it a sixteenth at most."""
+        """The bytes that may be kept between steps: `wanted`, but at most a sixteenth of a budget."""
         return wanted if self._budget is None else min(wanted, self._budget // 16)
 
     def fitted_pairs(self, system: System, neighbors: NeighborList, domain: Domain | None = None) -> Pairs:

@@ -46,10 +46,10 @@ T = TypeVar("T")
 Model = str | os.PathLike[str] | Checkpoint
 
 _BATCH_BYTES = {"cpu": GIB // 9, "cuda": 16 * GIB}
-"""Activations of one batch. A CPU is fastest near its caches; a GPU needs enough work to hide its launches."""
+"""The memory for one batch's activations. A CPU is fastest near its caches; a GPU needs work to hide its launches."""
 
 _MOST_BATCH_ATOMS = 2**16
-"""For a narrow model, whose neighbour lists outweigh its activations."""
+"""This limits the batches of a narrow model, whose neighbour lists outweigh its activations."""
 
 _LAST_LAYER_FEATURES = Request(gradients=False, features="energy")
 
@@ -97,7 +97,7 @@ class Potential:
     @cached_property
     def batch_atoms(self) -> int:
         """How many atoms `evaluate` packs into one batch."""
-        # From the settings alone, so that batches, and with them the bits, do not depend on what else is running.
+        # This depends only on the settings, so that batches, and with them the bits, do not depend on free memory.
         batch_bytes, budget = _BATCH_BYTES[self.device.type], self.options.memory_budget
         if self.device.type == "cuda":
             batch_bytes = min(batch_bytes, torch.cuda.get_device_properties(self.device).total_memory // 4)
@@ -108,7 +108,7 @@ class Potential:
 
     @property
     def products(self) -> list[Product]:
-        """What each matrix product of the network runs as."""
+        """Each matrix product of the network, with the precision that it runs at."""
         return list(self._engine.core.products)
 
     @property
@@ -118,7 +118,7 @@ class Potential:
 
     @property
     def statistics(self) -> dict[str, int]:
-        """Of the last step: the parts it ran in, and the bytes sent to other ranks. In all: CUDA graphs captured."""
+        """The last step's number of parts and bytes sent to other ranks, and the CUDA graphs captured so far."""
         planner, replayer = self._engine.planner, self._engine.replayer
         captures = replayer.captures if replayer else 0
         return {"parts": planner.parts, "bytes_exchanged": planner.bytes_exchanged, "captures": captures}
@@ -129,7 +129,7 @@ class Potential:
         return Ensembles(self.checkpoint, self._targets, self._engine.core, run)
 
     def free_memory(self) -> None:
-        """Give a GPU back what is kept there between calls, other than the weights. Later calls capture anew."""
+        """Release the GPU memory that is kept between calls, other than the weights. Later calls capture anew."""
         if self._engine.replayer:
             self._engine.replayer.release()
         if self.device.type == "cuda":
@@ -150,7 +150,7 @@ class Potential:
         return self._results([Structure.of(atoms)], None, meanwhile)[0]
 
     def last_layer_features(self, structures: Iterable[Atoms]) -> Iterator[tuple[list[Atoms], list[Result]]]:
-        """Batch by batch, energies without forces. The `features` are those that the energy's last layer takes."""
+        """Yield each batch with its energies. The results' `features` are the inputs of the energy's last layer."""
         for group in self._groups(structures, len):
             yield group, self._engine.results([*map(Structure.of, group)], _LAST_LAYER_FEATURES)
 
@@ -190,7 +190,7 @@ class Potential:
         return self._engine.explain(_structure_in(system, structure), flags)
 
     def loop(self, system: System, step: Step, state: Sequence[Tensor]) -> Loop:
-        """To repeat `step` on `system`. `state` has every other tensor that it changes."""
+        """A loop that repeats `step` on `system`. `state` lists every other tensor that the step changes."""
         compute, replayer = partial(self.compute, system), self._engine.replayer
         if replayer and replayer.can_capture and not self._average:
             guarded = partial(self._engine.guarded, len(system.positions), self._request)
@@ -288,6 +288,6 @@ def _plain_result(checkpoint: Checkpoint, options: Options, precision: str, atom
     if precision == "fp64":
         # A GPU would take seconds to load all of torch's kernels for this, and a CPU as long to fold a large model.
         options, folding = replace(options, device="cpu"), Folding(select_device(options.device))
-    # The user's own potential gives the same warnings. Autograd's own threads would take a second cuBLAS workspace.
+    # The user's potential gives these warnings too. Autograd's threads would take a second cuBLAS workspace.
     with warnings.catch_warnings(action="ignore"), torch.autograd.set_multithreading_enabled(False):
         return Potential(checkpoint, options, folding).evaluate_one(atoms)

@@ -18,7 +18,7 @@ class Ranks:
     size: int
     device: torch.device
     wire: torch.device
-    """Where a tensor must be to be sent."""
+    """The device that a tensor must be on to be sent to another rank."""
 
 
 def join_ranks(
@@ -43,7 +43,7 @@ def join_ranks(
 
 
 def take_device(device: str | torch.device | None) -> torch.device:
-    """Make it the current one. Unless `device` names one GPU, each rank takes its own."""
+    """Choose this rank's device, and make it current. Unless `device` names one GPU, each rank takes its own."""
     chosen = select_device(device)
     if chosen.type == "cuda":
         if device is None or torch.device(device).index is None:
@@ -53,7 +53,7 @@ def take_device(device: str | torch.device | None) -> torch.device:
 
 
 def _wire(device: torch.device) -> torch.device:
-    """A group has a backend for each kind of device that it carries. With none named, that is the GPU alone, if any."""
+    """The device that the group sends from. A group made with no backend named carries only GPU tensors, if it can."""
     backends = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
     if "cpu" not in backends:
         return device if device.type == "cuda" else _own_card()
@@ -69,7 +69,7 @@ def _own_card() -> torch.device:
 
 
 def _card_name(device: torch.device) -> str:
-    """Empty for a CPU. An index would not do: with Slurm's `--gpus-per-task=1`, each rank's own card is `cuda:0`."""
+    """A GPU's host and PCI address. An index would not do: with Slurm's `--gpus-per-task=1`, each card is `cuda:0`."""
     if device.type != "cuda":
         return ""
     card: Any = torch.cuda.get_device_properties(device)  # Older releases of torch do not annotate the PCI address.

@@ -29,13 +29,13 @@ T = TypeVar("T")
 
 _MOST_CLASSES = 32
 _CLASS_BYTES = GIB
-"""The least recently used classes go once there are more, or once their neighbour lists take more."""
+"""The least recently used classes are dropped once their number, or their neighbour lists' memory, passes these."""
 
 _REPLAY_SHARE = 0.4
-"""A graph holds its memory for good, so it may take only this share. Larger steps hide their launches anyway."""
+"""The share of the available memory that a graph may hold for good. A larger step gains little from a graph anyway."""
 
 _FEW_EDGES = 2**16
-"""Up to here spare room for edges is cheap, and saves captures."""
+"""Up to this many edges, spare room for more is cheap, and saves captures."""
 
 _EDGE_HEADROOM = 1.1
 """Extra room for edges after a loop overflows, since edges that have grown once are likely to grow further."""
@@ -50,7 +50,7 @@ class Replay(NamedTuple):
 
 @dataclass
 class CaptureSlot:
-    """A system at fixed addresses, and what its steps keep from one to the next."""
+    """A system at fixed addresses, with the neighbour list and the graphs that are bound to those addresses."""
 
     system: System
     neighbors: FusedNeighborList
@@ -58,7 +58,7 @@ class CaptureSlot:
     replays: dict[Request, Replay] = field(default_factory=dict)
     rehearsed: set[Request] = field(default_factory=set)
     too_large: set[Request] = field(default_factory=set)
-    """For a graph, and so large that trying again could gain little."""
+    """The requests that were too large for a graph, and so large that trying again could gain little."""
 
     def grow(self) -> bool:
         """Whether a step has overflowed since the last call. If so, the next capture will have more room."""
@@ -70,7 +70,7 @@ class CaptureSlot:
 
 
 class Replayer:
-    """Steps on the fused backend. Those that cannot be captured go to the planner."""
+    """Runs the fused backend's steps as CUDA graphs. Those that cannot be captured go to the planner."""
 
     def __init__(self, planner: Planner) -> None:
         self._planner, self._core = planner, planner.core
@@ -85,7 +85,7 @@ class Replayer:
     def compute(
         self, source: Batch | System, request: Request, take: Callable[[OutputBuffer], T]
     ) -> tuple[T, np.ndarray]:
-        """What `take` gives, called while the step runs, and the readings' rows on the host; see `Staging.put`."""
+        """Run a step. Gives `take`'s result, made while it runs, and the buffer's host rows; see `Staging.put`."""
         staging, slot = self._class_of(source)
         _kept = staging.put(source)
         while True:
@@ -101,9 +101,9 @@ class Replayer:
             slot.replays.clear()
 
     def release(self) -> None:
-        """Let go of all that can be made again."""
+        """Drop the graphs and the neighbour lists, which later steps make again."""
         if self._core.device.type == "cuda":
-            # torch does not know that kernels use the pinned memory.
+            # torch does not know that kernels use the pinned memory, so they must finish before it is freed.
             torch.cuda.current_stream(self._core.device).synchronize()
         self._classes.clear()
         self._forget_graphs()
@@ -117,7 +117,7 @@ class Replayer:
     def capture(
         self, slot: CaptureSlot, request: Request, around: Callable[[Callable[[], OutputBuffer]], object]
     ) -> Replay | None:
-        """A graph of `around`, which calls for one step. None if the step is too large, or if the capture fails.
+        """Capture `around`, a function that calls the force call that it is given. None if too large, or it fails.
 
         `around` may be called once more before the capture, with a step that only compiles its kernels.
         """
@@ -154,7 +154,7 @@ class Replayer:
         return slot.replays[request]
 
     def _first_step(self, staging: Staging, slot: CaptureSlot, request: Request) -> OutputBuffer:
-        """Capture it and replay it, or else run it from Python."""
+        """Run a request that has no graph yet: capture it and replay it, or else run it from Python."""
 
         def around(step: Callable[[], OutputBuffer]) -> None:
             staging.gather()
@@ -167,18 +167,18 @@ class Replayer:
                 replay.graph.replay()
                 return replay.buffer
             if self._pool:
-                # The step is short of memory, and may take all of a budget.
+                # The step is short of memory, and may need all of a budget, so the other classes are dropped.
                 self._classes = OrderedDict(item for item in self._classes.items() if item[1][1] is slot)
             buffer = self._planner.compute(slot.system, slot.neighbors, request)
             staging.publish(buffer)
             return buffer
 
     def _fit_edges(self, slot: CaptureSlot) -> None:
-        """Make room for the site's pairs and edges as they are now, and for any that overflowed before."""
+        """Make room for the slot's pairs and edges as they are now, and for any that overflowed before."""
         system, neighbors, before = slot.system, slot.neighbors, slot.neighbors.nbytes
         edges = max(self._planner.fitted_pairs(system, neighbors).count_edges(), neighbors.edge_demand)
         if neighbors.nbytes != before:
-            slot.replays.clear()  # They hold the old list's addresses.
+            slot.replays.clear()  # Their graphs hold the old list's addresses.
         if edges >= slot.edge_room:
             spare_atoms = len(system.positions) / max(1, int(system.starts[-1]))
             slot.edge_room = _edge_room(edges, spare_atoms, self._core.hypers.typical_edges)
@@ -189,7 +189,7 @@ class Replayer:
         need = footprint.whole.of(*size)
         if need > pool.held_bytes:
             if need > _SMALL_POOL:
-                self._forget_graphs()  # It could reuse little of their memory, while they will fit in its own.
+                self._forget_graphs()  # It could reuse little of the old pool, but they will fit in its new one.
             taken = slot.neighbors.nbytes + footprint.beside_network.of(*size)
             if need > _REPLAY_SHARE * self._planner.available_bytes(taken):
                 self._forget_graphs()
@@ -218,7 +218,7 @@ class Replayer:
 
 
 def _edge_room(edges: int, spare_atoms: float, typical_edges: int) -> int:
-    """`spare_atoms` is the class's atoms over the live ones, which other systems of the class may fill."""
+    """The capacity for edges. `spare_atoms` is the atom capacity over the atoms in use; later systems may fill it."""
     if edges > _FEW_EDGES:
         return round_up(int(1.04 * edges), 32)
     return round_up(max(int(1.05 * edges * min(spare_atoms, 1.5)), 32 * typical_edges), 8)

@@ -20,22 +20,22 @@ class Result:
     forces: np.ndarray
     stress: np.ndarray | None
     uncertainties: np.ndarray | None = None
-    """Of each atom's energy, if the model was loaded with `uncertainty=True`."""
+    """The uncertainty of each atom's energy, if the model was loaded with `uncertainty=True`."""
     uncertainty: float | None = None
-    """Of the whole energy, likewise."""
+    """The uncertainty of the whole energy, with the same option."""
     stresses: np.ndarray | None = None
     """Each atom's share of `stress`."""
     features: np.ndarray | None = None
     """Each atom's descriptor, if the model was loaded with `features=True`."""
     spreads: dict[str, Any] | None = None
-    """Of a rotational average: the standard deviation of each of the other fields, by name."""
+    """After a rotational average, the standard deviation of each of the other fields, by name."""
 
 
 _FIELDS = [field.name for field in fields(Result) if field.name != "spreads"]
 
 
 def collect(outputs: Outputs, starts: np.ndarray) -> list[Result]:
-    """Each result has arrays of its own, so keeping one does not keep its batch."""
+    """Split a batch's outputs by structure. Each result has arrays of its own, so keeping one does not keep all."""
     ranges, volumes = list(pairwise(starts.tolist())), outputs.volumes.tolist()
 
     def split(name: str, values: Any) -> list[Any]:

@@ -32,7 +32,7 @@ class RotationalAverage:
         self._batch_size, self._batch_atoms = batch_size or len(self._weights), batch_atoms
 
     def __call__(self, compute: Callable[[System], Outputs], system: System) -> Outputs:
-        """The means, with their `spreads`. As many rotations as fit share a step."""
+        """The mean outputs, with their `spreads`. As many rotations as fit in a batch are computed in one step."""
         atoms, structures = int(system.starts[-1]), len(system.cells)
         most = max(1, min(self._batch_size, self._batch_atoms // max(atoms, structures)))
         steps = -(-len(self._weights) // most)
@@ -46,7 +46,7 @@ class RotationalAverage:
             outputs = compute(_turned(system, atoms, matrices))
             flags = torch.maximum(flags, outputs.flags.view(-1, structures).amax(0))
             for name, samples in _turned_back(outputs, matrices).items():
-                # Sums about the first sample keep the digits that a spread is made of.
+                # Summing offsets from the first sample keeps the variance from being lost to cancellation.
                 offsets = samples - first.setdefault(name, samples[0].clone())
                 means[name] = means.get(name, 0) + torch.tensordot(weights, offsets, 1)
                 squares[name] = squares.get(name, 0) + torch.tensordot(weights, offsets**2, 1)
@@ -75,7 +75,7 @@ def _turned(system: System, atoms: int, matrices: Tensor) -> System:
 
 
 def _turned_back(outputs: Outputs, matrices: Tensor) -> dict[str, Tensor]:
-    """Each field that is averaged, with the rotations along its first axis."""
+    """The outputs that are averaged, rotated back to the original frame, with the rotations on the first axis."""
     fields = outputs._replace(flags=None, volumes=None)._asdict()  # type: ignore[arg-type]
     copies = len(matrices)
     samples = {name: x.unflatten(0, (copies, len(x) // copies)) for name, x in fields.items() if x is not None}

@@ -14,7 +14,7 @@ Values = dict[str, np.ndarray]
 """A result's energies, forces and stress, each in eV for an atom that moves 1 Å or for a strain of 1."""
 
 _LIMIT = 3e-5
-"""On `relative_errors`, of which FP32's own are about 1e-6."""
+"""The limit on `relative_errors`. Those of plain FP32 are about 1e-6."""
 
 _TF32_ALLOWANCE = 2**11
 """One-pass TF32 keeps 11 bits fewer than the other schemes."""

@@ -1,4 +1,4 @@
-"""Fixed places for a step's inputs on the device, as a CUDA graph needs them, and for its readings on the host."""
+"""Fixed addresses, as a CUDA graph needs them, for a step's inputs on the device and its outputs on the host."""
 
 from itertools import chain
 
@@ -28,7 +28,7 @@ class Staging:
         self._published = self.system.starts.new_zeros(1)
 
     def put(self, source: Batch | System) -> object:
-        """Only a `Batch` gets its atoms' rows back on the host. Keep what this gives until the step is done."""
+        """Set the inputs, and keep what this gives until the step ends. Only a `Batch` gets atoms' rows on the host."""
         table = self._table_array
         if isinstance(source, Batch):
             for place, values in zip(self._batch, source, strict=True):
@@ -48,7 +48,7 @@ class Staging:
         transfer.publish(self._rows, buffer.rows, self._published)
 
     def wait(self) -> np.ndarray:
-        """The readings' rows, which are valid until the next step."""
+        """Wait for the step. Gives the output buffer's rows on the host, which are valid until the next step."""
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
         return self._rows_array

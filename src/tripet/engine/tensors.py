@@ -1,4 +1,4 @@
-"""Batches as torch tensors, for hosts that keep their structures that way."""
+"""Batches as torch tensors, for programs that keep their structures that way."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -78,7 +78,7 @@ def structures_of(system: System, structures: slice, atoms: slice) -> System:
 
 @lru_cache(maxsize=4)
 def _defaults(sizes: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """Kept, since a simulation passes the same sizes at every step."""
+    """The starts, and neutral charges and singlet spins. They are cached, since a simulation's sizes never change."""
     starts = torch.tensor([0, *accumulate(sizes)], dtype=torch.int32, device=device)
     neutral, singlets = (starts.new_full((len(sizes),), value, dtype=torch.float64) for value in (0, 1))
     return starts, neutral, singlets

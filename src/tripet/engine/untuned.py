@@ -11,7 +11,7 @@ from tripet.checkpoint.contents import Checkpoint
 
 
 class UntunedElements:
-    """Those of a model's elements that its tuning data lacked."""
+    """The elements that a model knows, but that its fine-tuning data lacked."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._name = checkpoint.name
@@ -19,7 +19,7 @@ class UntunedElements:
         self._watched = set(checkpoint.elements).difference(self._tuned)
 
     def warn_once(self, numbers: Iterable[np.ndarray | Tensor]) -> None:
-        """Given arrays of atomic numbers. It may read them from a device, so no step may call it."""
+        """`numbers` are arrays of atomic numbers. This may read them from a device, so no captured step may call it."""
         if self._watched and (found := {z for array in numbers for z in self._watched.intersection(array.tolist())}):
             self._watched = set()
             warnings.warn(

@@ -36,15 +36,15 @@ class Folding:
     """How weights are folded."""
 
     device: torch.device | None = None
-    """Where, if not on the device that runs the steps. The plain backend leaves its products there."""
+    """Where to fold, if not on the device that runs the steps. The plain backend also runs its products there."""
     trainable: bool = False
-    """Whether they will be folded again at every step. They are then folded in the backend's dtype, not in float64."""
+    """Whether the weights are folded again at every step. If so, the fold is in the backend's dtype, not float64."""
     balances: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """In training, each layer's powers of two from the first fold. Any powers of two give the same function."""
 
 
 def projections_of(last_layer: Tensor, backend: Backend[Any], readouts: int) -> list[tuple[Projection, Projection]]:
-    """Each readout's, from a vector over the pooled features, or from a matrix with such a row for each atom."""
+    """Each readout's node and edge projections, from a vector over the pooled features, or from one for each atom."""
     found = []
     for own in last_layer.chunk(readouts, dim=-1):
         weights, biases = own[..., :-2].chunk(2, dim=-1), own[..., -2:].unbind(-1)
@@ -54,7 +54,7 @@ def projections_of(last_layer: Tensor, backend: Backend[Any], readouts: int) -> 
 
 
 class WeightFolder(Generic[Prepared]):
-    """One fold of a checkpoint. A backend takes each piece at once, so float64 copies never pile up."""
+    """One fold of a checkpoint. The backend prepares each layer as it is made, so float64 copies never pile up."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class WeightFolder(Generic[Prepared]):
         self._last_node_mlp: Mlp[Linear] | None = None
 
     def network(self, targets: Mapping[str, str]) -> Network[Prepared]:
-        """With the heads for these targets."""
+        """The folded network, with a head for each of these targets."""
         hypers, readouts = self._hypers, range(self._hypers.readouts)
         layers, last = tuple(self.layer(index) for index in range(hypers.num_gnn_layers)), self._last_node_mlp
         hidden, output = (self._prepare(last.hidden), (self._prepare(last.output),)) if last else (None, ())
@@ -148,7 +148,7 @@ class WeightFolder(Generic[Prepared]):
         return to_voigt(matrix.unflatten(1, (3, 3))) if head == "stress" else matrix
 
     def _edge_input(self, index: int) -> Linear:
-        """`compress.0`: its geometry part becomes 4 wide, and its element part a table. The first has no other."""
+        """Fold `compress.0`: its geometry input becomes 4 wide, and its element input a table of biases."""
         name, width = f"gnn_layers.{index}", self._hypers.d_pet
         compress, embedder = self._linear(f"{name}.compress.0"), self._linear(f"{name}.edge_embedder")
         of_geometry, of_element, of_message = compress.weight.tensor_split([width, 2 * width], dim=1)
@@ -157,7 +157,7 @@ class WeightFolder(Generic[Prepared]):
         return Linear(compress.name, of_message.contiguous(), bias, geometry=of_geometry @ embedder.weight)
 
     def _block(self, name: str, embedding: Tensor | None) -> tuple[Block[Prepared], Tensor | None]:
-        """If the nodes start here, their `embedding` comes back in the coordinates that the block takes."""
+        """A transformer block. If the nodes start here, their `embedding` comes back in the basis that it takes."""
         hypers, prepare = self._hypers, self._prepare
         pre_norm = hypers.transformer_type == "PreLN"
         norms = f"{name}.norm_attention", f"{name}.norm_mlp"
@@ -165,7 +165,7 @@ class WeightFolder(Generic[Prepared]):
         hidden = self._linear(f"{name}.mlp.w_in")
         if pre_norm:
             qkv, hidden = self._after_norm(qkv, norms[0]), self._after_norm(hidden, norms[1])
-        # Softmax ignores the keys' bias, and its shares add up to 1, which passes the values' bias on whole.
+        # Softmax ignores the keys' bias. Its weights add up to 1, so the values' bias can move to the output layer.
         query_bias, _, value_bias = qkv.bias.chunk(3)
         qkv = replace(qkv, bias=pad(query_bias, (0, 2 * len(query_bias))))
         output = replace(output, bias=output.bias + output.weight @ value_bias)
@@ -190,7 +190,7 @@ class WeightFolder(Generic[Prepared]):
     def _wide_node(
         self, name: str, expansion: Linear, embedding: Tensor | None
     ) -> tuple[WideNode[Prepared], Tensor | None]:
-        """A node that has just started is a table row plus an expansion, so it spans few of its d_node dimensions.
+        """A node that has just started is an embedding plus an expansion, so it spans few of its d_node dimensions.
 
         In an orthogonal basis of that span an RMSNorm is unchanged, and the widest product is several times shorter.
         """
@@ -199,9 +199,9 @@ class WeightFolder(Generic[Prepared]):
         width, span = self._hypers.d_node, self._hypers.d_pet + len(self._checkpoint.elements) + 1
         # A QR at every step of training would cost more than it saves.
         if embedding is not None and not self._norm.centred and span <= width // 2 and not self._folding.trainable:
-            # On the host, where QR needs no start-up of a solver library.
+            # The QR runs on the host, where it needs no start-up of a solver library.
             basis = torch.linalg.qr(torch.cat([expansion.weight, embedding.T, expansion.bias[:, None]], dim=1).cpu())[0]
-            stretch = (width / span) ** 0.5  # Keeps the mean square, which is now over fewer values.
+            stretch = (width / span) ** 0.5  # This keeps the mean square, which is now over fewer values.
             up, down = basis.to(embedding) * stretch, basis.to(embedding).T / stretch
             embedding = embedding @ down.T
             expansion = replace(expansion, weight=down @ expansion.weight, bias=down @ expansion.bias)

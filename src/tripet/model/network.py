@@ -9,12 +9,12 @@ from tripet.checkpoint.contents import Hypers
 from tripet.ops.weights import AffineNorm, Attention, Embedding, Head, Mlp, Prepared
 
 BACKBONE = "backbone"
-"""Stands beside the heads' names for what they all start from, which is upstream's `feature` output."""
+"""The name, among those of the heads, for the features that they all start from: upstream's `feature` output."""
 
 
 @dataclass(frozen=True)
 class WideNode(Generic[Prepared]):
-    """What a block does for a node that is wider than a token."""
+    """The layers that a block has for a node that is wider than an edge token."""
 
     contraction: Prepared
     expansion: Prepared | None
@@ -22,7 +22,7 @@ class WideNode(Generic[Prepared]):
     mlp: Mlp[Prepared] | None
     """None in the last block, if the MLP is folded into the heads."""
     lift: Prepared | None
-    """From the few coordinates that a node starts in, to all of d_node."""
+    """If the node is kept in the few dimensions that it starts in, this maps it to all of d_node."""
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,11 @@ class Block(Generic[Prepared]):
 @dataclass(frozen=True)
 class GnnLayer(Generic[Prepared]):
     node_embedding: Embedding | None
-    """Where the nodes start afresh."""
+    """The table of nodes by element, in a layer where the nodes start afresh."""
     compress: Mlp[Prepared]
     blocks: tuple[Block[Prepared], ...]
     combine: Mlp[Prepared] | None
-    """The feedforward featurizer's. The residual featurizer averages."""
+    """The feedforward featurizer's MLP over an edge and its reverse. The residual featurizer averages instead."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,6 @@ class Network(Generic[Prepared]):
     last_node_hidden: Prepared | None
     """The first layer of the last node MLP. Its second is folded into each head, since the heads are narrower."""
     heads: dict[str, tuple[Head[Prepared], ...]]
-    """By name, for each readout. The residual featurizer reads out after each layer, the feedforward one at the end."""
+    """Each head's layers for each readout. The residual featurizer reads out after each layer, the other at the end."""
     last_layers: dict[str, Tensor]
-    """By head, the float64 matrix from an atom's pooled features, readout after readout, to its outputs."""
+    """For each head, the float64 matrix from an atom's pooled features, over all readouts, to its outputs."""

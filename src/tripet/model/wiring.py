@@ -33,7 +33,7 @@ def run_stage(
     given: Tokens[Rows],
     pooled: Mapping[str, Tensor] | None,
 ) -> Tokens[Rows]:
-    """With `pooled`, any readout adds to the energy and fills these heads' features, (atoms, readouts, features)."""
+    """Run one stage. Unless `pooled` is None, a readout adds to the energy, and fills those heads' features."""
     messages = pass_messages(network, stage - 1, ops, given) if stage else None
     nodes = given.nodes
     del given
@@ -60,7 +60,7 @@ def _transform(
 ) -> tuple[Rows, Rows]:
     if layer.node_embedding is not None:
         nodes = ops.look_up(layer.node_embedding)
-    edges = ops.mlp(messages, layer.compress)  # The first layer's messages are folded into its bias.
+    edges = ops.mlp(messages, layer.compress)  # The first layer has no messages: they are folded into its bias.
     for block in layer.blocks:
         nodes, edges = _block(block, ops, nodes, edges)
     if network.conditioning is not None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tripet.errors import InputError
 
 K_BLOCK = 64
-"""Terms of a product that one Tensor Core sum covers, and that share one FP16 scale."""
+"""The number of a product's terms that one Tensor Core sum covers, and that have one FP16 scale."""
 
 FP16_TOP_EXPONENT = 14
 """A block's largest value is scaled into [2^14, 2^15), just under FP16's limit."""

@@ -10,7 +10,7 @@ from tripet.numerics.precisions import PRECISIONS, Precision
 STRATEGIES = ("eager", "performant")
 
 THINNEST = 16
-"""A narrower operand leaves most of a Tensor Core tile empty."""
+"""The narrowest operand that is worth splitting. A narrower one leaves most of a Tensor Core tile empty."""
 
 _DATA_CENTRE_RATES = {80: 16.0, 90: 14.8, 100: 30.0, 103: 30.0}
 
@@ -48,7 +48,7 @@ class Arithmetic:
         return _LEAST_STANDALONE_WORK if self._gain > 1 else sys.maxsize
 
     def for_product(self, depth: int, width: int, rows: int | None = None) -> Precision:
-        """What a product runs as. `rows` is given for a product on its own, outside the engine's CUDA graph."""
+        """The precision of a product. `rows` is given for a product on its own, outside the engine's CUDA graph."""
         if self.strategy == "eager" or self.precision.is_native:
             return self.precision
         pays = self._gain > _FP32_KERNEL_SHARE if rows is None else rows * depth * width >= self.least_split_work

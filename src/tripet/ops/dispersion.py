@@ -18,18 +18,18 @@ from torch import Tensor
 from tripet.errors import InputError
 
 DEFAULT_REACH, _COUNTING_REACH = 60 * Bohr, 40 * Bohr
-"""simple-dftd3's, of the pairs and of the coordination numbers."""
+"""The cutoffs of simple-dftd3 for the pair energies and for the coordination numbers."""
 
 SHORTEST_REACH, LONGEST_REACH = 6.0, 60.0
 
 FADE = 1.0
-"""Over this last stretch of its reach, a sum's terms go to zero as a quintic in r²."""
+"""The width in Å of the fade at the end of a reach, over which a sum's terms go to zero as a quintic in r²."""
 
 STEEPNESS, SHARPNESS = 16.0, 4.0
-"""Of the count, and of the weights."""
+"""The factors in the coordination number's sigmoid and in the reference weights' exponent."""
 
 SELF = 1e-12
-"""A pair whose r² is less is an atom and itself, or two at one point, which the network's step flags."""
+"""A pair with a smaller r² is an atom and itself, or two atoms at one point, which the network's step flags."""
 
 
 class Damping(NamedTuple):
@@ -40,7 +40,7 @@ class Damping(NamedTuple):
 
 
 class Reach(NamedTuple):
-    """The fade runs from 1 to 0 as (square - r²) * slope does."""
+    """A cutoff. Its fade is a quintic in (square - r²) * slope, which runs from 1 to 0 over the last `FADE`."""
 
     length: float
     square: float
@@ -53,14 +53,14 @@ class Reach(NamedTuple):
 
 @dataclass(frozen=True)
 class Dispersion:
-    """For one functional and one model's elements. The tables go by element row, in float64."""
+    """D3's constants for one functional and one model's elements. The tables are by element row, in float64."""
 
     damping: Damping
     pair_reach: Reach
     counting_reach: Reach
     radii: Tensor
     reference_counts: Tensor
-    """(elements, references). Negative where an element has no more."""
+    """(elements, references): each reference atom's coordination number, or a negative one if there is none."""
     c6: Tensor
     """(elements, elements, references, references)."""
     q: Tensor

@@ -122,7 +122,7 @@ def _order_by_space(positions: Tensor, batch: Batch, bounds: Sequence[int]) -> T
 def _bisected(depths: Tensor, atoms: Tensor, cuts: Sequence[int]) -> Tensor:
     """Make the middle cut across the axis on which the atoms spread furthest, and then the cuts on either side."""
     if not cuts:
-        return atoms.sort().values  # So the order, and with it the neighbour list, lasts until an atom crosses a cut.
+        return atoms.sort().values  # Sorted, the order and the neighbour list last until an atom crosses a cut.
     own, middle = depths[atoms], len(cuts) // 2
     widest = (own.amax(0) - own.amin(0)).argmax(0, keepdim=True)
     low, high = atoms[own[:, widest].flatten().argsort(stable=True)].tensor_split([cuts[middle]])

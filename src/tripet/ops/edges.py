@@ -26,7 +26,7 @@ class Edges(Generic[Array]):
     log_weights: Array
 
     def of(self, atoms: slice, rows: slice | Array) -> "Edges[Array]":
-        """These atoms' edges, which are in these rows. Their centres count from the first of the atoms."""
+        """The edges in these rows, which belong to these atoms. Their centres are counted from the first such atom."""
         centres, *others = (values[rows] for values in vars(self).values())
         return Edges(centres - atoms.start, *others)
 
@@ -52,7 +52,7 @@ def edges_of(kept: PairList[Array], log_weights: Array, atoms: int, domain: Doma
 
 
 def keys_of(atoms: slice, own: Edges[Array], elements: Array, conditions: Array) -> dict[Key, Array]:
-    """What tables are looked up by, for these atoms and their edges."""
+    """The indices into each kind of embedding table, for these atoms and their edges."""
     return {
         "element": elements[atoms],
         "neighbor_element": gather(elements, own.neighbors),
@@ -61,7 +61,7 @@ def keys_of(atoms: slice, own: Edges[Array], elements: Array, conditions: Array)
 
 
 class _FromOwners(torch.autograd.Function):
-    """Each atom's value as its own rank has it. Values of other ranks' atoms must depend on no pair."""
+    """Gives every rank each atom's value from its owner. Values of other ranks' atoms must depend on no pair here."""
 
     @staticmethod
     def forward(context: Any, by_atom: Tensor, domain: Domain) -> Tensor:

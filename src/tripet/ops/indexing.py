@@ -18,7 +18,7 @@ def library_of(values: Tensor | np.ndarray) -> Any:
 
 
 def numpy_on_cpu(values: Tensor) -> Any:
-    """The same memory, on a CPU as NumPy's array."""
+    """A CPU tensor as a NumPy array over the same memory. A GPU tensor stays as it is."""
     return values if values.is_cuda else values.numpy()
 
 

@@ -19,7 +19,7 @@ class LayerwiseOps(ABC, Generic[Rows, Prepared]):
 
     @abstractmethod
     def _attend(self, nodes: Rows, edges: Rows, heads: int) -> tuple[Rows, Rows]:
-        """From rows that hold Q, K and V."""
+        """Attention's weighted values for the nodes and the edges, from rows that hold Q, K and V."""
 
     @abstractmethod
     def _paired(self, edges: Rows, reverse: Rows | None) -> Any:

@@ -26,7 +26,7 @@ class PairList(Generic[Array]):
         return PairList(*(gather(values, index) for values in vars(self).values()))
 
     def differentiable(self) -> "PairList[Tensor]":
-        """As tensors, for autograd to differentiate to `vectors`."""
+        """The same pairs as tensors, whose `vectors` are a leaf for autograd."""
         centres, neighbors, vectors = map(tensor_of, (self.centres, self.neighbors, self.vectors))
         vectors = vectors.detach().requires_grad_()
         return PairList(centres, neighbors, vectors, _lengths(vectors))
@@ -39,8 +39,8 @@ class PairList(Generic[Array]):
 def pairs_within(
     reach: float, positions: Array, lattices: Array, centres: Array, neighbors: Array, shifts: Array
 ) -> PairList[Array]:
-    """`lattices` has each atom's."""
-    # Term by term, so that a pair and its reverse have exactly opposite vectors and are kept or dropped together.
+    """The candidates that are closer than `reach`. `lattices` has the lattice of each atom's structure."""
+    # The sum goes term by term, so that a pair and its reverse get exactly opposite vectors and the same fate.
     vectors = gather(positions, neighbors) - gather(positions, centres)
     for axis in range(3):
         vectors += shifts[:, axis, None] * gather(lattices[:, axis], centres)
@@ -49,7 +49,7 @@ def pairs_within(
 
 
 def add_forces_and_virials(per_atom: Array, pairs: PairList[Array], gradients: Array) -> None:
-    """`gradients` are the energy's, by the pairs' vectors. Each end of a pair takes half of its virial."""
+    """`gradients` are the energy's derivatives by the pairs' vectors. Each end of a pair takes half of its virial."""
     library = library_of(per_atom)
     gradients = library.where(pairs.distances[:, None] < COINCIDENT_DISTANCE, np.nan, gradients)
     outer = (pairs.vectors[:, :, None] * gradients[:, None, :]).reshape(-1, 9)
@@ -61,7 +61,7 @@ def add_forces_and_virials(per_atom: Array, pairs: PairList[Array], gradients: A
 
 
 def add_by_autograd(per_atom: Tensor, pairs: PairList[Tensor], energy: Tensor) -> None:
-    """The forces and virials of an energy that was computed from `differentiable` pairs."""
+    """Add the forces and virials of an energy that was computed from `differentiable` pairs."""
     (gradients,) = torch.autograd.grad(energy, pairs.vectors)
     with torch.no_grad():
         add_forces_and_virials(per_atom, pairs, gradients)

@@ -45,12 +45,12 @@ class Ops(Protocol[Rows, Prepared]):
         """A `Linear` with no norm or activation, plus up to two residuals."""
 
     def mlp(self, x: Rows | None, weights: Mlp[Prepared], add: Sequence[Rows] = ()) -> Rows:
-        """Plus up to two residuals. Without `x`, it has only the edges' geometry and elements to start from."""
+        """An MLP with its norm, plus up to two residuals. Without `x`, its input is the edges' geometry and element."""
 
     def attention(
         self, nodes: Rows, edges: Rows, weights: Attention[Prepared], add_to_nodes: Sequence[Rows]
     ) -> tuple[Rows, Rows]:
-        """Among each atom's node and edges. A key counts by its cutoff weight. The edges are their own residual."""
+        """Attention over each atom's node and edges, with keys weighted by cutoff. The edges are their own residual."""
 
     def normalize(self, x: Rows, weights: AffineNorm) -> Rows: ...
 
@@ -71,15 +71,15 @@ class Ops(Protocol[Rows, Prepared]):
         """
 
     def input(self, values: Tensor, of_edges: bool) -> Rows:
-        """Rows from a tensor that `output` gave."""
+        """Turn a tensor that `output` gave back into rows, by which `backward` can differentiate."""
 
     def output(self, rows: Rows) -> Tensor: ...
 
     def backward(self, seeds: Sequence[tuple[Rows, Tensor]], inputs: Sequence[Rows]) -> list[Tensor | None]:
-        """Differentiate the energy, and `seeds` (outputs with their gradients), by the geometry and by `inputs`."""
+        """Run the backward pass from the energy and `seeds` (rows with their gradients). Gives those of `inputs`."""
 
     def backward_by_weights(self) -> list[tuple[Tensor, Tensor]]:
-        """Tensors with the energy's gradient by each, from which autograd can go on to the weights that need one."""
+        """Run training's backward pass. Gives (tensor, gradient) pairs, from which autograd reaches the weights."""
 
 
 class EdgeSet(Protocol):
@@ -92,13 +92,13 @@ class EdgeSet(Protocol):
         """Atom i owns edges starts[i] to starts[i + 1]."""
 
     def ops(self, part: Part | None = None, by_weights: bool = False) -> Ops[Any, Any]:
-        """If torch's grad mode is on, they save what the gradient by the geometry, or by the weights, needs."""
+        """The ops for all atoms or a part. In grad mode they record for a gradient by geometry, or by weights."""
 
     def new_edge_rows(self, count: int) -> Tensor:
         """Zeros, shaped like the `output` of `count` edge tokens."""
 
     def add_to(self, per_atom: Tensor) -> None:
-        """Add each atom's energy, force and virial, from all that the ops added. A pair's atoms share its virial."""
+        """Add each atom's energy, force and virial, from what the ops accumulated. A pair's atoms split its virial."""
 
 
 class Pairs(Protocol):
@@ -108,23 +108,23 @@ class Pairs(Protocol):
     checked: CheckResults
 
     def count_edges(self) -> int:
-        """Reads the device."""
+        """The number of edges. This waits for the device."""
 
     def edges(self, capacity: int) -> EdgeSet:
-        """If they do not fit, there are none, and every structure gets `Flag.OVERFLOW`."""
+        """Select the edges. If they exceed `capacity` there are none, and every structure gets `Flag.OVERFLOW`."""
 
     def beside_network(self) -> AbstractContextManager[None]:
-        """Work in it may run at the same time as the network. It is done before `EdgeSet.add_to` adds anything."""
+        """A context for work that may overlap the network's. It ends before `EdgeSet.add_to` adds anything."""
 
     def sum_by_structure(self, values: Tensor) -> Tensor:
-        """From (atoms, columns) to (structures, columns), in float64."""
+        """Sum the rows of each structure's atoms, in float64."""
 
     def finish(self, buffer: OutputBuffer, divisors: Tensor) -> None:
         """Turn the atoms' virials into stresses by `divisors`, and fill in each structure's sums and flags."""
 
 
 class Term(Protocol):
-    """A part of the energy that is added to the network's."""
+    """A term that is added to the network's energy, summed over `Pairs`. Each rank adds that of its own pairs."""
 
     def add_to(self, per_atom: Tensor, pairs: Any) -> None:
         """Add each atom's energy, force and virial. `pairs` are the backend's own."""
@@ -135,7 +135,7 @@ class FarTerm(Protocol):
 
     @property
     def bytes_per_atom(self) -> int:
-        """What it takes while it runs."""
+        """The memory that it takes while it runs."""
 
     def add_to(self, per_atom: Tensor, pairs: Any, domain: Domain | None) -> None: ...
 
@@ -145,7 +145,7 @@ class NeighborList(Protocol):
 
     @property
     def nbytes(self) -> int:
-        """What it holds, and what its pairs take during a step."""
+        """The memory that the list holds, and that its pairs take during a step."""
 
     def pairs(self, system: System, domain: Domain | None = None) -> Pairs:
         """Check the structures, and search again in those that have moved too far."""
@@ -167,13 +167,13 @@ class Backend(Protocol[_Made]):
     def search_radius(self, reach: float, atoms: int) -> float: ...
 
     def prepare(self, linear: Linear, precision: Precision, buffers: WeightBuffers) -> _Made:
-        """What a CUDA graph will read must lie in `buffers`."""
+        """Lay a layer out for this backend. Whatever a CUDA graph will read must lie in `buffers`."""
 
     def prepared_bytes(self, precision: Precision) -> int:
-        """Per weight of a `Linear`."""
+        """The bytes that one value of a `Linear`'s weight takes once it is prepared."""
 
     def store(self, values: Tensor) -> Tensor:
-        """The other weights, as the ops read them."""
+        """Convert weights other than a `Linear`'s to the form that the ops read."""
 
     def zbl(self, constants: Tensor) -> Term: ...
 
@@ -182,7 +182,7 @@ class Backend(Protocol[_Made]):
     def neighbor_list(self, reach: float, atoms: int, structures: int) -> NeighborList: ...
 
     def running(self) -> AbstractContextManager[None]:
-        """The settings of torch that a step needs."""
+        """A context with the settings of torch that a step needs."""
 
     def sample(self, atoms: int, edges: int) -> AbstractContextManager[EdgeSet]:
         """Made-up edges, on which the ops take the memory that they would on real ones."""

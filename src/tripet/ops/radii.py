@@ -13,13 +13,13 @@ from tripet.ops.indexing import gather, library_of, numpy_on_cpu, sum_into, tens
 SOLVER_ROUNDS = 10
 SOLVER_LEAST_SLOPE = 1e-6
 _SETTLED_STEP = 1e-13
-"""In Å. Once every step is this short, further rounds only stir the last bits."""
+"""In Å. Once every step is this short, further rounds change only the last bits."""
 
 SMALLEST_RADIUS = 1 / 16
-"""As a share of the cutoff."""
+"""The lower bound on an adaptive radius, as a share of the cutoff."""
 
 DEPTH_MARGIN = 1e-9
-"""Keeps the cotangent finite at both ends of the transition, where the Bump is already exactly 0 or 1."""
+"""This keeps the cotangent finite at both ends of the transition, where the Bump is already exactly 0 or 1."""
 
 
 def log_cutoff_weight(depth: Tensor, function: str) -> Tensor:
@@ -41,7 +41,7 @@ def bump_logit(depth: Any) -> Any:
 
 
 def bump_logit_slope(logit: Any) -> Any:
-    """By the depth."""
+    """The derivative of `bump_logit` by the depth, from the logit itself."""
     return (4 + logit * logit) * (math.pi / 2)
 
 
@@ -58,22 +58,22 @@ def _solver_radii(centres: Tensor, distances: Tensor, atoms: int, hypers: Hypers
 
 
 class LastRound(NamedTuple):
-    """Where the solver stands before its last step, which is to `radii - step`."""
+    """The solver's state before its last Newton step, which leads to `radii - step`. It seeks the zero of an excess."""
 
     radii: Any
     step: Any
     rest: Any
-    """The excess of neighbours, without the pairs."""
+    """The part of the excess, which is the smooth count of neighbours over the wanted one, that no pair adds."""
     slope: Any
-    """Of the whole excess."""
+    """The derivative of the whole excess by the radius."""
     inside: Any
     """The indices of the pairs inside `radii`."""
     slopes: Any
-    """Their parts of `slope`."""
+    """What each of those pairs adds to `slope`."""
 
 
 def solver_rounds(centres: Any, distances: Any, atoms: int, hypers: Hypers, wanted: float) -> LastRound:
-    """On tensors or on NumPy's arrays, without a gradient."""
+    """Newton's method with bisection for each atom's radius, on tensors or on NumPy's arrays, without a gradient."""
     cutoff, width, library = hypers.cutoff, hypers.cutoff_width_adaptive, library_of(distances)
     low = library.zeros(atoms, dtype=distances.dtype, device=distances.device)
     high, radii = low + cutoff, low + cutoff / 2

@@ -36,10 +36,10 @@ class Linear:
     activation: Activation = "none"
     geometry: Tensor | None = None
     input_sections: int = 1
-    """2 if x is an edge and its reverse, side by side."""
+    """It is 2 if x is an edge and its reverse, side by side."""
 
     def sections(self) -> list[Tensor]:
-        """The weight; or for an edge beside its reverse, one for their sum and one for their difference."""
+        """The weight alone; or for an edge beside its reverse, the weights for their sum and for their difference."""
         if self.input_sections == 1:
             return [self.weight]
         own, reverse = self.weight.chunk(2, dim=1)
@@ -58,7 +58,7 @@ class Embedding:
     rows: Tensor
     key: Key
     width: int
-    """A backend may pad the rows past it."""
+    """The number of features. A backend may pad the rows beyond it."""
 
 
 @dataclass(frozen=True)
@@ -95,9 +95,9 @@ class Head(Generic[Prepared]):
     node_layers: tuple[Prepared, ...]
     edge_layers: tuple[Prepared, ...]
     bypass: Prepared | None = None
-    """After a layer that the heads share, the first node layer adds the nodes through this, or else as they are."""
+    """If the heads share a first layer, its input is also added in the first node layer: through this, if given."""
     projections: tuple[Projection, Projection] | None = None
-    """The node's and the edge's. They seed the backward pass, so only a head that has them takes part in it."""
+    """The last layers of the node and of the edges. They seed the backward pass, which skips a head without them."""
 
 
 class WeightBuffers:
@@ -116,5 +116,5 @@ class WeightBuffers:
         return self._tensors[self._taken - 1].detach()
 
     def hold(self, values: Tensor) -> Tensor:
-        """A copy, through which autograd still reaches `values`."""
+        """Copy `values` into the next buffer. Autograd still reaches them through the copy."""
         return self.empty(values.shape, values.dtype).copy_(values)

@@ -10,7 +10,7 @@ SCREENING_RATES = (0.20162, 0.4029, 0.94229, 3.1998)
 
 
 def zbl_table(elements: tuple[int, ...], covalent_radii: Tensor) -> Tensor:
-    """For each pair of element rows: range, charge product, inverse screening length, and 3 switching terms."""
+    """For each pair of elements: the range, charge product, inverse screening length, and 3 switching coefficients."""
     numbers = covalent_radii.new_tensor(elements)
     reach = covalent_radii[:, None] + covalent_radii
     charges = COULOMB * numbers[:, None] * numbers

@@ -26,12 +26,12 @@ class Checker:
 
     def __init__(self, elements: tuple[int, ...], hypers: Hypers) -> None:
         self._elements, self._hypers = elements, hypers
-        # By atomic number, or -1. The last entry catches every number past the model's heaviest element.
+        # Each atomic number's row, or -1. The last entry catches every number past the model's heaviest element.
         self.rows = np.full(max(elements) + 2, -1, dtype=np.int32)
         self.rows[list(elements)] = range(len(elements))
 
     def __call__(self, structure: Structure) -> tuple[np.ndarray, np.ndarray, float, int]:
-        """The element rows, the lattice, the volume and the condition row."""
+        """Check a structure. Gives its element rows, lattice, volume, and row in the table of charge and spin."""
         return self._element_rows(structure.numbers), *checked_geometry(structure), self._condition_row(structure)
 
     def explain(self, structure: Structure, flags: int, radius: float) -> str:

@@ -1,4 +1,4 @@
-"""The names, in a frame, of the results that a potential gives only if it was loaded for them."""
+"""The names under which a frame holds the optional results, such as uncertainties and features."""
 
 UNCERTAINTY, UNCERTAINTIES = "energy_uncertainty", "energy_uncertainties"
 PER_STRUCTURE = (UNCERTAINTY, "energy_rot_std")

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 COLUMNS = 11
-"""Of a row, for an atom or a structure alike."""
+"""The width of a row, which is the same for an atom and for a structure."""
 
 ENERGY, UNCERTAINTY = 0, 10
 FORCE = slice(1, 4)
 STRESS = slice(4, 10)
-"""Voigt components. An atom's hold its virial, which is its share of dE/dstrain, until the step's last operation."""
+"""The Voigt columns. For an atom they hold its share of dE/dstrain, until `Pairs.finish` makes that a stress."""
 
 FLAGS, VOLUME = 1, 2
-"""A structure has these in place of a force."""
+"""A structure's row has these columns where an atom's has its force."""
 
 
 class OutputBuffer(NamedTuple):
@@ -39,5 +39,5 @@ class OutputBuffer(NamedTuple):
 
 
 def structure_rows(structures: int) -> int:
-    """An even count keeps the atoms' rows on the alignment that the kernels were compiled for."""
+    """The rows kept for structures. An even count keeps the atoms' rows aligned as the kernels were compiled for."""
     return structures + structures % 2

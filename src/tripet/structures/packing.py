@@ -13,7 +13,7 @@ from tripet.structures.system import System
 
 
 class Structure(NamedTuple):
-    """All that a result depends on, copied: its `Atoms` may change before the batch is full. Nothing is checked."""
+    """An unchecked copy of all that a result depends on, since the `Atoms` may change before the batch is full."""
 
     positions: np.ndarray
     numbers: np.ndarray

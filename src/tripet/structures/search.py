@@ -11,7 +11,7 @@ from tripet.errors import OutOfMemoryError, StructureError
 from tripet.structures.pairs import half_pairs
 
 MAX_NEIGHBORS = 8192
-"""Atoms within the search radius of one atom. Diamond has 740 within 10 Å."""
+"""The most atoms that may lie within the search radius of one atom. Diamond has 740 within 10 Å."""
 
 MAX_PAIRS = 2_000_000_000
 """Pairs are counted in int32."""
@@ -20,7 +20,7 @@ COINCIDENT_DISTANCE = 1e-6
 """In Å. Closer atoms are taken to be at one point, where forces have no direction."""
 
 HOST_BYTES_PER_PAIR = 250
-"""At the peak of a search, or of the plain ops' geometry."""
+"""The memory for each candidate at the peak of a search, or of the plain backend's geometry."""
 
 SKEWED = 4.0
 """A cell is reduced if the product of its vectors' lengths is this many times its volume."""
@@ -43,7 +43,7 @@ class Candidates:
 
 
 def find_candidates(positions: np.ndarray, lattice: np.ndarray, radius: float, own: range | None = None) -> Candidates:
-    """For one structure, or only its `own` atoms. `lattice` has zero rows for the axes that are not periodic."""
+    """Search round all of a structure's atoms, or only its `own`. `lattice` has zero rows for the open axes."""
     own = range(len(positions)) if own is None else own
     if not own:
         return Candidates.none(len(positions))
@@ -57,13 +57,13 @@ def find_candidates(positions: np.ndarray, lattice: np.ndarray, radius: float, o
 
 
 def cell_axes(lattice: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Of a reduced cell: the matrix from positions to fractions, its heights, and which axes are periodic."""
+    """For the reduced cell: the matrix from positions to fractions, the heights, and which axes are periodic."""
     duals = np.linalg.inv(_reduced_cell(lattice)[0])
     return duals, 1 / np.linalg.norm(duals, axis=0), np.any(lattice, axis=1)
 
 
 def crowding_error(positions: np.ndarray, lattice: np.ndarray, radius: float) -> StructureError:
-    """For a structure in which a search met too many neighbours."""
+    """The error for a structure in which a search met too many neighbours."""
     cell, _ = _reduced_cell(lattice)
     most, _ = _crowding(positions @ np.linalg.inv(cell), cell, np.any(lattice, axis=1), radius)
     return _too_dense(max(most, MAX_NEIGHBORS + 1), radius)
@@ -92,7 +92,7 @@ def _too_dense(neighbors: float, radius: float) -> StructureError:
 
 
 def _around(own: range, positions: np.ndarray, lattice: np.ndarray, radius: float) -> np.ndarray:
-    """The atoms in the block that holds the `own` ones, grown by `radius` on each side."""
+    """The atoms within the bounding box of the `own` ones, once that is widened by `radius` on each side."""
     duals, heights, periodic = cell_axes(lattice)
     fractions = positions @ duals
     fractions -= np.floor(fractions) * periodic
@@ -112,7 +112,7 @@ def _sorted_pairs(
     most, total = _crowding(fractions, cell, periodic, radius)
     if most > 2 * MAX_NEIGHBORS:
         raise _too_dense(most, radius)
-    # The system would kill the process rather than refuse the memory. Small searches skip the look-up.
+    # The operating system would kill the process rather than refuse the memory. Small searches skip the look-up.
     need = total * len(own) / len(positions) * HOST_BYTES_PER_PAIR
     if need > 2**28 and need > host_memory.available_bytes():
         raise OutOfMemoryError(f"out of memory on the host: {len(positions):,} atoms need {need / 2**30:.3g} GiB")
@@ -141,7 +141,7 @@ def _reduced_cell(lattice: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _crowding(fractions: np.ndarray, cell: np.ndarray, periodic: np.ndarray, radius: float) -> tuple[float, float]:
-    """Roughly the most neighbours of any atom, and the number of pairs: cheap even where a search would not be."""
+    """Estimate the most neighbours of any atom, and the number of pairs. It is cheap even where a search is not."""
     heights = 1 / np.linalg.norm(np.linalg.inv(cell), axis=0)
     side = _sphere_volume(radius) ** (1 / 3)
     bins_per_cell = np.where(periodic, np.maximum(1, np.floor(heights / side)), heights / side)

@@ -8,7 +8,7 @@ from tripet.structures.search import Candidates, find_candidates
 
 
 def skin_for(atoms: int) -> float:
-    """In Å, how much further than needed the host's search looks. Beside a small system's step a search is dear."""
+    """The skin of the host's search, in Å. A small system gets more, since a search is slow compared with its step."""
     return 1.0 if atoms < 2000 else 0.5
 
 
@@ -28,7 +28,7 @@ class SkinnedList:
         return SkinnedList(positions.copy(), lattice, radius, centres, candidates)
 
     def covers(self, positions: np.ndarray, lattice: np.ndarray, centres: range, reach: float) -> bool:
-        """An unlisted pair was over `radius` apart; bound how far strain and motion can have closed that."""
+        """Whether no unlisted pair can now be within `reach`, by a bound on the strain and motion since the search."""
         if len(positions) != len(self.positions) or centres != self.centres:
             return False
         moves, least_stretch = positions - self.positions, 1.0

@@ -31,7 +31,7 @@ class System(NamedTuple):
 
 
 DTYPES = (torch.float64, torch.int32, torch.float64, torch.bool, torch.int32, torch.float64, torch.float64)
-"""Of a system's tensors, in order."""
+"""The types of a system's tensors, in order."""
 
 
 def shapes_of(atoms: int, structures: int) -> tuple[tuple[int, ...], ...]:
@@ -39,7 +39,7 @@ def shapes_of(atoms: int, structures: int) -> tuple[tuple[int, ...], ...]:
 
 
 def converted(system: System, device: torch.device) -> System:
-    """From a host program's tensors, which may be of any type, anywhere, and part of an autograd graph."""
+    """A caller's system with the right types and device, detached from any autograd graph."""
     return System(*(values.detach().to(device, dtype) for values, dtype in zip(system, DTYPES, strict=True)))
 
 
@@ -47,10 +47,10 @@ class Flag(IntFlag):
     """Why a structure has no result."""
 
     BAD_INPUT = 1
-    """Its elements, positions, cell, charge or spin."""
+    """The elements, positions, cell, charge or spin are not valid."""
     CROWDED = 2
     NOT_FINITE = 4
-    """Two atoms at one point end here too."""
+    """The result is not finite, as it also is when two atoms are at one point."""
     OVERFLOW = 8
     """More pairs or edges than there was room for. The engine makes room and runs again, so callers never see it."""
 
@@ -73,13 +73,13 @@ class Outputs(NamedTuple):
     stresses: Tensor
     """(N, 6): each atom's share of `stress`."""
     uncertainty: Tensor | None = None
-    """(B,), of `energy`."""
+    """(B,): the uncertainty of `energy`."""
     uncertainties: Tensor | None = None
-    """(N,), of `energies`."""
+    """(N,): the uncertainties of `energies`."""
     features: Tensor | None = None
     """(N, features)."""
     spreads: dict[str, Tensor] | None = None
-    """Of a rotational average: the standard deviation of each of the fields above, by name."""
+    """After a rotational average, the standard deviation of each of the fields above, by name."""
 
     def mapped(self, function: Callable[[Tensor], Any]) -> "Outputs":
         fields = {name: function(values) for name, values in self._asdict().items() if isinstance(values, Tensor)}

@@ -7,7 +7,7 @@ VOIGT_ROWS, VOIGT_COLUMNS = [0, 1, 2, 1, 0, 0], [0, 1, 2, 2, 2, 1]
 
 
 def to_voigt(matrices: Tensor) -> Tensor:
-    """Of the symmetric part."""
+    """The Voigt components of each matrix's symmetric part."""
     symmetric = (matrices + matrices.mT) / 2
     return torch.stack([symmetric[..., i, j] for i, j in zip(VOIGT_ROWS, VOIGT_COLUMNS, strict=True)], dim=-1)
 

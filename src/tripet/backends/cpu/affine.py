@@ -12,11 +12,11 @@ from tripet.numerics.precisions import Precision
 from tripet.numerics.torch_state import exact_arithmetic
 
 _LARGEST_UNPACKED = {"AVX2": 2**18}
-"""In values. Without AVX-512, oneDNN is no faster than MKL on a smaller weight, and its calls cost more."""
+"""The most values in a weight that is not packed. Without AVX-512, oneDNN is no faster than MKL on these."""
 
 
 class CpuAffine:
-    """In FP32, out of autograd's sight. Its rows should be as many as `padded_count` says."""
+    """An FP32 product and its gradient, without autograd. The number of rows should be one from `padded_count`."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, precision: Precision) -> None:
         is_large = weight.numel() > _LARGEST_UNPACKED.get(torch.backends.cpu.get_cpu_capability(), 0)
@@ -28,14 +28,14 @@ class CpuAffine:
 
 
 def padded_count(rows: int) -> int:
-    """oneDNN builds and keeps a kernel for each row count, so the count goes up to a multiple of about its root."""
+    """Round a row count up to a multiple of about its square root, since oneDNN keeps a kernel for each count."""
     return rows + -rows % (1 << rows.bit_length() // 2)
 
 
 @cache
 def packs_weights() -> bool:
-    """On x86, oneDNN with a packed weight for each direction is up to twice as fast as `torch.mm`."""
-    # These let it compute in BF16, whatever torch's settings are.
+    """Whether to use oneDNN, which on x86, with a packed weight for each direction, is up to twice as fast as `mm`."""
+    # These variables let oneDNN compute in BF16, whatever torch's settings are.
     is_rounding = os.environ.keys() & {"ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE"}
     if is_rounding or not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         return False

@@ -12,14 +12,14 @@ _LENGTH_STEP = 4
 """Products and softmax are quicker over a multiple of this many tokens."""
 
 _GROUP_COST = 4000
-"""What one more group's calls take, in logits of one head."""
+"""The cost of the calls for one more group, as the number of one head's logits that take as long."""
 
 
 Gradients = Callable[[Tensor, Tensor], tuple[Sequence[Tensor], np.ndarray]]
 
 
 class TokenLayout:
-    """Atoms in groups, each padded to one length. A group's slots are in the order (atom, head, token)."""
+    """Atoms in groups, each padded to one length. A slot is one head of one token, in (atom, head, token) order."""
 
     def __init__(self, centres: np.ndarray, atoms: int, log_weights: np.ndarray, heads: int) -> None:
         self._heads, self._row_counts = heads, [padded_count(atoms), padded_count(len(centres))]
@@ -38,7 +38,7 @@ class TokenLayout:
             self._tokens.append(np.where(places < counts[members, None], rows, blank))
         self._shapes = [(len(rows) * heads, rows.shape[1]) for rows in self._tokens]
         self._log_weights = [torch.from_numpy(by_row[rows].repeat(heads, 0)[:, None]) for rows in self._tokens]
-        # The row and the head in each slot, and the slot of each row and head.
+        # Index arrays give the row and the head in each slot, and the slot of each row and head.
         each_head, thirds = np.arange(heads)[:, None], np.arange(3)[:, None]
         pieces = np.concatenate([heads * rows[:, None] + each_head for rows in self._tokens], axis=None)
         wide = np.concatenate([3 * heads * rows[:, None] + each_head for rows in self._tokens], axis=None)
@@ -76,7 +76,7 @@ class TokenLayout:
         return self._in_rows(outputs, 1), backward
 
     def _in_slots(self, nodes: Tensor, edges: Tensor, sections: int) -> Tensor:
-        """A row for each section and slot, from rows that hold that many sections of heads."""
+        """Reorder rows into slots. A row has one section, or three for Q, K and V, each with a piece for each head."""
         width = nodes.shape[1]
         pieces = torch.cat([nodes, edges, nodes.new_zeros(1, width)]).view(-1, width // (sections * self._heads))
         return pieces.index_select(0, self._to_slots[sections])
@@ -96,7 +96,7 @@ class TokenLayout:
 
 
 def _groups(counts: np.ndarray) -> list[np.ndarray]:
-    """Atoms by falling count of tokens. A group ends where its padding would cost more than another group."""
+    """Group the atoms by falling count of tokens. A group ends where its padding would cost more than another group."""
     order = np.argsort(-counts, kind="stable")
     logits, groups = counts[order] ** 2, []
     while len(order):

@@ -31,7 +31,7 @@ class CpuEdgeSet:
         if self._domain:
             self._domain.take_from_owners(torch.from_numpy(radii))
         depths = near.inside_radii(radii) / hypers.cutoff_width
-        # Most pairs are no edge and pull on no radius, and so have no gradient.
+        # Most pairs are not edges and affect no radius, so they have no gradient and are dropped.
         (felt,) = ((depths > 0) | (pulls != 0)).nonzero()
         self._near, self._pulls, depths = near.only(felt), pulls[felt], depths[felt]
         (self._kept,) = (depths > 0).nonzero()
@@ -76,7 +76,7 @@ class CpuEdgeSet:
 
 
 def _radii_and_pulls(near: PairList[np.ndarray], atoms: int, hypers: Hypers) -> tuple[np.ndarray, np.ndarray]:
-    """A radius depends on its own atom's pairs alone. A pair's pull is that radius's derivative by its distance."""
+    """Each atom's radius, and each pair's pull: the derivative of its centre's radius by its distance."""
     pulls, wanted = np.zeros(len(near.distances)), hypers.num_neighbors_adaptive
     if wanted is None:
         return np.full(atoms, float(hypers.cutoff)), pulls

@@ -27,13 +27,13 @@ _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 _SIGNS = torch.tensor([[1], [-1]], dtype=torch.float32, device="cpu")
 
 GradientTerms = list[Tensor] | None
-"""What has gathered of some rows' gradient. None if they do not depend on the positions."""
+"""The terms of some rows' gradient that have been found so far. None if the rows do not depend on the positions."""
 
 
 class CpuRows(NamedTuple):
     values: Tensor
     live: int
-    """How many of the rows are real."""
+    """The number of rows that are not padding."""
     terms: GradientTerms
 
 
@@ -110,7 +110,7 @@ class CpuOps(LayerwiseOps[CpuRows, PlainLinear]):
         return outputs
 
     def _paired(self, edges: CpuRows, reverse: CpuRows | None) -> CpuRows:
-        """A row for each pair of edges; or in a part, for each edge."""
+        """The rows are one for each pair of an edge and its reverse; or in a part, one for each edge."""
         width = edges.values.shape[1]
         if reverse:
             halves = (edges.terms, lambda g: g[:, :width]), (reverse.terms, lambda g: g[:, width:])
@@ -167,7 +167,7 @@ class CpuOps(LayerwiseOps[CpuRows, PlainLinear]):
         def backward(gradient: Tensor) -> Tensor:
             return _for_both_edges(of_sums.backward, of_differences.backward, width, gradient).view(shape)
 
-        if pairs.live == count:  # In a part, whose reversed edges are another part's work.
+        if pairs.live == count:  # This is a part, so the reversed edges are another part's work.
             return self._record(both[:, 0], count, (pairs.terms, lambda g: backward(pad(g, (0, width)))))
         return self._record(both.view(-1, width), count, (pairs.terms, backward))
 
@@ -179,7 +179,7 @@ class CpuOps(LayerwiseOps[CpuRows, PlainLinear]):
         return CpuRows(values, count, [] if self._records else None)
 
     def _record(self, values: Tensor, count: int, *sources: tuple[GradientTerms, Affine]) -> CpuRows:
-        """Each source comes with the function that takes the new rows' gradient to its own."""
+        """Put new rows on the tape. Each source comes with the function from their gradient to its own."""
         needed = [(terms, function) for terms, function in sources if terms is not None]
         if not needed:
             return CpuRows(values, count, None)
@@ -209,7 +209,7 @@ def _projected(rows: CpuRows, weights: Projection) -> np.ndarray:
     return rows.values.mv(weights.weight).numpy()[: rows.live].astype(np.float64) + weights.bias.item()
 
 
-# torch's own gradients of these would take every exponential again.
+# These save their sigmoids, where torch's own gradients would take every exponential again.
 
 
 def _silu(x: Tensor) -> tuple[Tensor, Affine]:
@@ -250,7 +250,7 @@ def _same(gradient: Tensor) -> Tensor:
 
 
 def _total(terms: GradientTerms) -> Tensor:
-    """Empties `terms`. Never in place, since a residual's term is also another array's."""
+    """Sum `terms` and empty the list. The sum is never in place, since a residual's term belongs to other rows too."""
     assert terms
     total = reduce(torch.add, terms)
     terms.clear()

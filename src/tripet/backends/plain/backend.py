@@ -31,7 +31,7 @@ from tripet.structures.system import CheckResults, Flag, System
 
 
 class PlainBackend:
-    """See `Backend`. Off the kernels a strategy splits every product or none, so there is one `precision`."""
+    """See `Backend`. Without the kernels a strategy splits every product or none, so there is one `precision`."""
 
     zbl = PlainZbl
     dispersion = PlainDispersion
@@ -64,14 +64,14 @@ class PlainBackend:
     @contextmanager
     def sample(self, atoms: int, edges: int) -> Iterator[EdgeSet]:
         centres, lengths = np.arange(edges) * atoms // max(edges, 1), np.full((edges, 4), self.hypers.cutoff / 4)
-        # Mirrored, so that each edge has a reverse other than itself.
+        # The neighbours mirror the centres, so that each edge has a reverse other than itself.
         near = PairList(*map(self.for_geometry, (centres, atoms - 1 - centres, lengths[:, :3], lengths[:, 3])))
         checked = CheckResults(*[torch.zeros(atoms, dtype=torch.int32, device=self.device)] * len(CheckResults._fields))
         # A fixed radius keeps every pair.
         yield self.edge_set(near, checked, replace(self.hypers, num_neighbors_adaptive=None), None)
 
     def for_geometry(self, values: np.ndarray) -> Any:
-        """As the kind of array that the pairs and edges are made of."""
+        """Convert to the kind of array that this backend's pairs and edges are made of."""
         return torch.from_numpy(values).to(self.device)
 
     def edge_set(self, near: PairList[Any], checked: CheckResults, hypers: Hypers, domain: Domain | None) -> EdgeSet:
@@ -101,7 +101,7 @@ class PlainNeighborList:
         return False
 
     def _check_and_search(self, batch: Batch, domain: Domain | None) -> tuple[CheckResults, np.ndarray, Candidates]:
-        """Also gives each atom's lattice."""
+        """Check each structure, and search it if need be. The array in the middle has each atom's lattice."""
         count, sizes = len(batch.cells), np.diff(batch.starts)
         flags, conditions = np.zeros((2, count), np.int32)
         volumes, lattices, elements = np.zeros(count), np.zeros((count, 3, 3)), np.zeros(batch.starts[-1], np.int32)

@@ -28,7 +28,7 @@ _PAIRS_AT_ONCE = {"cpu": 2**16, "cuda": 2**22}
 
 @dataclass(frozen=True)
 class PlainDispersion:
-    """A `FarTerm`."""
+    """D3 as a `FarTerm`."""
 
     constants: Dispersion
     bytes_per_atom = 512
@@ -85,20 +85,20 @@ class PlainDispersion:
 
 
 def _counted(near: "_BlockPair", radii: Tensor) -> tuple[Tensor, Tensor]:
-    """How much each pair counts before the fade, and its radii over its distance."""
+    """Each pair's term in the coordination number before the fade, and its summed radii over its distance."""
     ratios = near.squares.rsqrt().mul_((radii[near.first, None] + radii[near.second])[:, :, None])
     return (ratios - 1).mul_(STEEPNESS).sigmoid_(), ratios
 
 
 def _weights_and_slopes(counts: Tensor, reference_counts: Tensor) -> Tensor:
-    """(atoms, 2, references). The slopes are by the coordination number."""
+    """The reference atoms' weights and their derivatives by the coordination number, as (atoms, 2, references)."""
     gaps = counts[:, None] - reference_counts
     weights = torch.where(reference_counts < 0, -torch.inf, -SHARPNESS * gaps**2).softmax(1)
     return torch.stack([weights, 2 * SHARPNESS * weights * ((weights * gaps).sum(1, keepdim=True) - gaps)], dim=1)
 
 
 class _BlockPair(NamedTuple):
-    """Pair (i, j, s) has the vector apart[i, j] + shifts[s]. Those that do not count are put at the reach."""
+    """The pairs of two blocks. Pair (i, j, s) has the vector apart[i, j] + shifts[s]. Skipped ones lie at the reach."""
 
     first: slice
     second: slice
@@ -118,7 +118,7 @@ class _BlockPair(NamedTuple):
         return _BlockPair(first, second, apart, shifts, squares, depths, fade, reach)
 
     def fade_slopes(self) -> Tensor:
-        """By r²."""
+        """The fade's derivative by r²."""
         return torch.addcmul(self.depths, self.depths, self.depths, value=-1).square_().mul_(-30 * self.reach.slope)
 
     def add_to_ends(self, by_atom: Tensor, to_first: Tensor, to_second: Tensor) -> None:
@@ -142,7 +142,7 @@ def _outer(u: Tensor, v: Tensor) -> Tensor:
 
 
 class _Blocks:
-    """One structure's atoms, wrapped about the first, and in an `order` that keeps each block together."""
+    """One structure's atoms, wrapped to lie nearest the first, and in an `order` that keeps each block together."""
 
     def __init__(
         self, structure: Structure, start: int, reach: float, device: torch.device, domain: Domain | None
@@ -177,7 +177,7 @@ class _Blocks:
                 yield _BlockPair.of(first, second, apart, some, reach)
 
     def _near_blocks(self, reach: float) -> Iterator[tuple[slice, slice, np.ndarray]]:
-        """With the shifts of the second that bring its box within reach of the first's, the nearest first."""
+        """Yield the pairs of blocks within reach, with the lattice shifts that bring them there, the nearest first."""
         periodic = self._lattice.any(axis=1)
         spans = reach * np.linalg.norm(self._duals, axis=0)
         limits = np.where(periodic, np.floor(spans + 1), 0).astype(int)
@@ -187,7 +187,7 @@ class _Blocks:
             gaps = np.maximum(np.abs(apart) - self._halves[first:, None] - self._halves[first], 0)
             is_near = (gaps**2).sum(axis=2) < reach**2
             for later in np.flatnonzero(is_near.any(axis=1)):
-                if self._is_own[first + later * (later % 2)]:  # Either block's rank in turn, to even out the work.
+                if self._is_own[first + later * (later % 2)]:  # The two blocks' ranks take turns, to even out work.
                     order = (apart[later, is_near[later]] ** 2).sum(axis=1).argsort(kind="stable")
                     yield atoms, self._atoms[first + later], shifts[is_near[later]][order]
 

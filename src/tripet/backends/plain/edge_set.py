@@ -42,6 +42,6 @@ class PlainEdgeSet:
     def add_to(self, per_atom: Tensor) -> None:
         per_atom[:, ENERGY] += self._energies
         of_geometry, of_log_weights = self._gradients
-        # One number, because giving autograd the gradients themselves makes torch import SymPy, which takes 0.3 s.
+        # The gradients are folded into one number, since passing them to autograd imports SymPy, which takes 0.3 s.
         total = self._edges.geometry.flatten().dot(of_geometry.flatten()) + self._edges.log_weights.dot(of_log_weights)
         add_by_autograd(per_atom, self._near, total)

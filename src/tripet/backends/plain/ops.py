@@ -32,7 +32,7 @@ def make_affine(weight: Tensor, bias: Tensor | None, precision: Precision) -> Af
 @dataclass(frozen=True)
 class PlainLinear:
     affines: list[Any]
-    """One for x; or for an edge beside its reverse, one for their sum and one for their difference."""
+    """The product for x; or for an edge beside its reverse, one for their sum and one for their difference."""
     edge_terms: tuple[Tensor, Tensor] | None
     """An edge's first layer has a bias row per neighbour element, and a weight for its geometry."""
     norm: Norm | None
@@ -55,7 +55,7 @@ class _Paired:
     sums: Tensor
     differences: Tensor
     order: Tensor | None
-    """The edges of the pairs, and then their reverses. None if the reverses are another part's."""
+    """The indices of one edge of each pair, and then of their reverses. None if the reverses are in another part."""
 
     def through(self, of_sums: Affine, of_differences: Affine) -> Tensor:
         even, odd = of_sums(self.sums), of_differences(self.differences)
@@ -148,7 +148,7 @@ def _affine(columns: Tensor, bias: Tensor | None, precision: Precision, x: Tenso
 
 
 def _projected(rows: Tensor, weights: Projection, atoms: Tensor | None = None) -> Tensor:
-    """`atoms` has each row's atom, unless the rows are the atoms' own."""
+    """Apply a projection. `atoms` has each row's atom, unless the rows are the atoms' own."""
     if not weights.is_by_atom:
         return (rows @ weights.weight).double() + weights.bias
     weight, bias = (values if atoms is None else gather(values, atoms) for values in (weights.weight, weights.bias))
@@ -156,7 +156,7 @@ def _projected(rows: Tensor, weights: Projection, atoms: Tensor | None = None) -
 
 
 def sum_edges(edges: Edges, atoms: int, values: Tensor) -> Tensor:
-    """Each atom's sum of its edges' rows, by cutoff weight."""
+    """Sum each atom's edges' rows, weighted by their cutoff weights."""
     return sum_into(atoms, edges.centres, values * edges.log_weights.exp()[:, None])
 
 

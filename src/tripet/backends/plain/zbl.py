@@ -14,7 +14,7 @@ from tripet.structures.output_buffer import ENERGY
 
 @dataclass(frozen=True)
 class PlainZbl:
-    """A `Term`."""
+    """ZBL as a `Term`."""
 
     constants: Tensor
 

@@ -27,15 +27,15 @@ _REFERENCES = tl.constexpr(7)
 _ELEMENT_LANES = tl.constexpr(128)
 _COLUMNS, _FIRST_STRESS = tl.constexpr(output_buffer.COLUMNS), tl.constexpr(output_buffer.STRESS.start)
 _BY_COUNT = tl.constexpr(output_buffer.STRESS.stop)
-"""A walk's sums are a row of the table, then dE/dCN."""
+"""A walk's sums are an atom's energy, force and virial, and then dE/dCN at this index."""
 
 _SUMS = tl.constexpr(_BY_COUNT + 1)
 _SLOTS = tl.constexpr(16)
-"""That a program takes between the walks."""
+"""The slots that one program takes in the kernels that run between the walks."""
 
 
 class ReferenceWeights(NamedTuple):
-    """By slot, in FP32. A kind is an element's place among those that the system has."""
+    """Arrays by slot, in FP32. A kind is an element's index among the elements that the system has."""
 
     weights: Any
     """Two records: the references' weights, and their slopes by the coordination number."""
@@ -47,13 +47,13 @@ class ReferenceWeights(NamedTuple):
 
 @dataclass(frozen=True)
 class FusedDispersion:
-    """A `FarTerm`."""
+    """D3 as a `FarTerm`."""
 
     constants: dispersion.Dispersion
 
     @property
     def bytes_per_atom(self) -> int:
-        """The queue, the partners, the subtotals, and a little for the rest."""
+        """This counts the queue, the partners and the subtotals, and a little for the rest."""
         words = QUEUE.value * ENTRY.value + len(self.constants.radii) * RECORD.value
         return 4 * words + 8 * TILE.value * (_SUMS.value + 2) + 256
 
@@ -87,7 +87,7 @@ class FusedDispersion:
 
 @triton.jit
 def count_neighbors(counts, is_present, tiles, queues, reach, element_rows):
-    """It also marks the elements that the system has."""
+    """Sum each atom's coordination number, and mark the elements that the system has."""
     if tl.load(tiles.is_sound + tl.program_id(0)) != 0:
         tl.store(is_present + tl.load(element_rows + tl.program_id(0)), 1)
     if tl.load(tiles.is_own + tl.program_id(0)) != 0:
@@ -103,7 +103,7 @@ def _count(sums, radii, pair):
 
 @triton.jit
 def _counted(radii, pair):
-    """How much a pair counts before the fade, and minus the derivative of its logarithm by r²."""
+    """A pair's term in the coordination number before the fade, and minus the derivative of its logarithm by r²."""
     inverse = tl.rsqrt(pair.square)
     ratio = (radii + pair.radius) * inverse
     odds = tl.exp2((1 - ratio) * _BINARY_STEEPNESS)
@@ -113,7 +113,7 @@ def _counted(radii, pair):
 
 @triton.jit(do_not_specialize=["elements", "atom_room"])
 def weigh_references(weighed, tiles, counts, is_present, element_rows, reference_counts, c6, q, elements, atom_room):
-    """C6 is bilinear in two atoms' weights, so one side of it is summed here, once for each atom and kind."""
+    """Find the reference weights. C6 is bilinear in two atoms' weights, so one side is summed here, for each kind."""
     slots, places = tl.program_id(0) * _SLOTS + tl.arange(0, _SLOTS)[:, None], tl.arange(0, RECORD)[None, :]
     is_sound = tl.load(tiles.is_sound + slots, slots < atom_room, 0) != 0
     own = tl.load(element_rows + tl.load(tiles.atoms + slots, is_sound, 0), is_sound, 0)
@@ -218,7 +218,7 @@ def add_dispersion(per_atom, tiles, subtotals, atom_room):
 
 @triton.jit
 def _pulled(sums, slope, vector):
-    """The sums of force and virial, with a pair whose dE/dr² is `slope`."""
+    """Add a pair whose dE/dr² is `slope` to the sums of force and virial."""
     x, y, z = vector
     fx, fy, fz = slope * x, slope * y, slope * z
     forces = tl.fma(slope, x, sums[1]), tl.fma(slope, y, sums[2]), tl.fma(slope, z, sums[3])

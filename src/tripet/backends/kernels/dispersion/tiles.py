@@ -28,48 +28,48 @@ from tripet.backends.kernels.primitives import INTERPRETED
 from tripet.ops.domain import Domain
 
 TILE = tl.constexpr(8)
-"""Atoms. In water, tiles of 8 bring 1.7 times the pairs that are within D3's reach."""
+"""The atoms in a tile. In water, tiles of 8 visit 1.7 times as many pairs as are within D3's reach."""
 
 LANES = tl.constexpr(128)
-"""Of a program, and the tiles of a block."""
+"""The lanes of a program, which is also the number of tiles in a block."""
 
 RECORD = tl.constexpr(8)
-"""FP32 values to a slot or a box: two loads of four."""
+"""The FP32 values that describe one slot or one box. They are read as two loads of four."""
 
 _CURVE_STEP, _CURVE_BITS = tl.constexpr(2.0), tl.constexpr(13)
-"""In Å, and per axis. Beyond them the curve repeats, which only makes some boxes large."""
+"""The curve's step in Å, and its bits for each axis. Beyond them it repeats, which only makes some boxes large."""
 
 _CURVE_MIDDLE = tl.constexpr(2 ** (_CURVE_BITS.value - 1))
 
 _GRID = tl.constexpr(64.0)
-"""Per Å. Sums of coarse parts are exact in FP32, so a pair's vector is as precise in a large cell as in a small."""
+"""Coarse parts are multiples of 1/64 Å, whose FP32 sums are exact, so vectors are as precise in a large cell."""
 
 
 class Tiles(NamedTuple):
     starts: Any
     structures: Any
     lattices: Any
-    """By structure, a record for each axis: its vector's coarse part and fine part. All zero on an open axis."""
+    """For each structure and axis, the cell vector's coarse part and fine part. They are zero on an open axis."""
     duals: Any
-    """Likewise: the vector whole, and its dual."""
+    """For each structure and axis, the whole cell vector and its reciprocal vector."""
     is_sound: Any
-    """By atom, and so by slot: whether its structure is to be computed."""
+    """For each atom, and so for each slot, whether its structure is to be computed."""
     is_own: Any
-    """By slot: whether it is sound, and its tile is this rank's."""
+    """For each slot, whether it is sound and its tile belongs to this rank."""
     atoms: Any
-    """By slot."""
+    """The atom in each slot."""
     records: Any
-    """By slot: a position's coarse part and a radius, then its fine part and a value for the user of the tiles.
+    """For each slot: the position's coarse part and the radius, then its fine part and a spare value for dE/dCN.
 
     There is one more tile of them, and all are finite, so that a walk may read past a structure's end.
     """
     tile_boxes: Any
-    """A centre and half the sides, four values apart. A structure's begin at the row of its first slot."""
+    """Each tile's centre and half sides, four values apart. A structure's boxes begin at the row of its first slot."""
     block_boxes: Any
 
 
 def make_tiles(pairs: FusedPairs, radii: Tensor, domain: Domain | None) -> Tiles:
-    """`radii` are by element row."""
+    """Sort the atoms into tiles. `radii` are the covalent radii, by element row."""
     system, listed, count = pairs.system, pairs.listed, len(pairs.system.positions)
     wrapped, keys = torch.empty_like(system.positions), listed.counts.new_empty(count, dtype=torch.int64)
     floats, is_sound = partial(wrapped.new_empty, dtype=torch.float32), torch.empty_like(listed.counts)
@@ -100,7 +100,7 @@ def make_tiles(pairs: FusedPairs, radii: Tensor, domain: Domain | None) -> Tiles
 
 @triton.jit(do_not_specialize=["atom_room"])
 def place_on_curve(keys, wrapped, tiles, system, listed, flags, most_neighbors, atom_room):
-    """Each atom's image nearest its structure's first atom, measured from that atom, and its key for the sort."""
+    """Wrap each atom to its image nearest its structure's first atom, and give it a sort key on the Hilbert curve."""
     atoms = tl.program_id(0) * LANES + tl.arange(0, LANES)
     exists, is_live = atoms < atom_room, atoms < tl.load(listed.live_atoms)
     structures = tl.load(tiles.structures + atoms, exists, 0)
@@ -128,7 +128,7 @@ def place_on_curve(keys, wrapped, tiles, system, listed, flags, most_neighbors, 
 
 @triton.jit
 def _along_curve(steps):
-    """Skilling's method: from the top, each level's turn is undone in the bits below it, which leaves a Gray code."""
+    """The index on the Hilbert curve, by Skilling's method: undoing each level's rotation leaves a Gray code."""
     x, y, z = [along + _CURVE_MIDDLE for along in steps]
     code = tl.zeros_like(x).to(tl.int64)
     for level in range(_CURVE_BITS):
@@ -144,7 +144,7 @@ def _along_curve(steps):
 
 @triton.jit
 def _untwisted(x, other, bit):
-    """Below `bit`, x is inverted if the other has that bit set, and otherwise the two are exchanged."""
+    """Below `bit`, invert x if `other` has that bit set, and otherwise exchange the two."""
     below, is_set = (tl.full((), 1, tl.int32) << bit) - 1, (other >> bit & 1) != 0
     unlike = tl.where(is_set, 0, (x ^ other) & below)
     return x ^ tl.where(is_set, below, unlike), other ^ unlike
@@ -152,7 +152,7 @@ def _untwisted(x, other, bit):
 
 @triton.jit
 def fill_tiles(tiles, wrapped, radii, element_rows):
-    """A structure's first programs take a block each."""
+    """Write the slots' records and the boxes. Each of a structure's first programs takes one block."""
     row = tl.program_id(0)
     if tl.load(tiles.is_sound + row) != 0:
         _, start, end = structure_of(tiles, row)
@@ -173,13 +173,13 @@ def fill_tiles(tiles, wrapped, radii, element_rows):
 
 @triton.jit
 def _store_side(at, low, high, mask):
-    """With a margin for FP32's rounding in the tests that use it."""
+    """Store a box's centre and half side on one axis, with a margin for FP32's rounding in the tests that use it."""
     _store_two(at, ((high + low) / 2, (high - low) / 2 + 1e-6 * (tl.abs(high) + tl.abs(low)) + 1e-3), mask)
 
 
 @triton.jit
 def _store_two(at, values, mask):
-    """At the same place in both halves of a record."""
+    """Store two values at the same offset in the two halves of a record."""
     tl.store(at, values[0], mask)
     tl.store(at + 4, values[1], mask)
 
@@ -198,7 +198,7 @@ def _coarse_and_fine(length):
 
 @triton.jit
 def load_record(at):
-    """Eight FP32 values that the kernel does not write. Triton would load those of one lane one by one."""
+    """Load eight FP32 values that the kernel does not write, four at a time. Triton would load them one by one."""
     return _load_four(at), _load_four(at + 4)
 
 

@@ -18,32 +18,32 @@ from tripet.ops import dispersion
 
 _AT_ONCE = tl.constexpr(LANES // TILE)
 QUEUE = tl.constexpr(LANES + _AT_ONCE)
-"""Entries in a program's ring: a round, and what the last one left over."""
+"""The length of a program's ring buffer of tiles: one round, and what the last round left over."""
 
 ENTRY = tl.constexpr(4)
-"""A tile's first slot, and its shift."""
+"""An entry in the ring buffer holds a tile's first slot and its lattice shift."""
 
 _UNROLLED = tl.constexpr(2 if INTERPRETED else 4)
 _SELF = tl.constexpr(dispersion.SELF)
 
 
 class Pair(NamedTuple):
-    """One to a lane. A pair that does not count is put at the reach, where the fade and its slope are zero."""
+    """One pair for each lane. A pair to skip is put at the reach, where the fade and its slope are zero."""
 
     slot: Any
-    """The partner's, as are the next two, which are from its record."""
+    """The partner's slot. `radius` and `value` are from the partner's record."""
     radius: Any
     value: Any
     vector: Any
     square: Any
     fade: Any
     fade_slope: Any
-    """By r²."""
+    """The fade's derivative by r²."""
 
 
 @triton.jit
 def own_slots(tiles):
-    """For each lane. Those past the structure's end repeat its last."""
+    """The slot of each lane's own atom. Lanes past the structure's end repeat its last."""
     _, start, end = structure_of(tiles, tl.program_id(0))
     return tl.minimum(_tile_start(start) + tl.arange(0, LANES) % TILE, end - 1)
 
@@ -70,7 +70,7 @@ def sum_subtotals(subtotals, slots, mask, COLUMNS: tl.constexpr):
 
 @triton.jit
 def walk(tiles, queues, reach, visit: tl.constexpr, own, sums):
-    """`visit(sums, own, pair)` gives the new sums. They start at zero; the first is carried in float64."""
+    """Sum over the pairs: `visit(sums, own, pair)` gives the new sums. They start at zero; the first is in float64."""
     structure, start, end = structure_of(tiles, tl.program_id(0))
     first, lanes = _tile_start(start), tl.arange(0, LANES)
     program, programs, tile_count = tl.program_id(0) - first, tl.minimum(end - first, TILE), tl.cdiv(end - start, TILE)
@@ -93,7 +93,7 @@ def walk(tiles, queues, reach, visit: tl.constexpr, own, sums):
         # The rounds of all blocks are dealt out in turn.
         turns = (program + programs - (earlier_rounds + tl.cumsum(rounds, 0) - rounds) % programs) % programs
         earlier_rounds += tl.sum(rounds, 0)
-        # A block's lane and this program's first round in it, as one number, so that the least is the next.
+        # A block's lane and this program's first round in it are packed in one number, so the least is the next.
         waiting = tl.where(turns < rounds, lanes * TILE + turns, LANES * TILE)
         due = tl.min(waiting, 0)
         while due < LANES * TILE:
@@ -124,7 +124,7 @@ def walk(tiles, queues, reach, visit: tl.constexpr, own, sums):
 
 
 class _Place(NamedTuple):
-    """What stays the same through a program. The box and the cell are loaded at each use, to spare registers."""
+    """The values that are constant in a program. The box and the cell are loaded at each use, to save registers."""
 
     record: Any
     box: Any
@@ -170,7 +170,7 @@ def _tile_start(start):
 
 @triton.jit
 def _between(box, others):
-    """From one box's centre to another's, and the sums of their half sides."""
+    """The vector from one box's centre to another's, and the sums of their half sides."""
     own, other = load_record(box), load_record(others)
     return added(other[0], -1.0, own[0]), added(other[1], 1.0, own[1])
 
@@ -191,7 +191,7 @@ def _shifts_towards(place, blocks, reach):
         limit = tl.floor(tl.fma(per_length, reach.length, 1.001))  # Wrapped atoms are at most one cell apart.
         low = tl.maximum(tl.ceil(middle - width), -limit)
         count = tl.maximum(tl.minimum(tl.floor(middle + width), limit) - low + 1, 0.0)
-        # No shift changes a coordinate that no dual has a part in.
+        # A lattice shift cannot change a coordinate in which all the reciprocal vectors are zero.
         is_open = (duals[0][axis] == 0) & (duals[1][axis] == 0) & (duals[2][axis] == 0)
         count = tl.where(tl.where(is_open, tl.abs(apart[axis]) - halves[axis], 0.0) > reach.length, 0.0, count)
         lows, counts = lows + (low.to(tl.int32),), counts + (count.to(tl.int32),)

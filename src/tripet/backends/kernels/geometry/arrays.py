@@ -9,17 +9,17 @@ import triton
 import triton.language as tl
 
 BLOCK = tl.constexpr(256)
-"""Pairs that an atom's program takes at a time. It fixes the order of every sum, and mostly one turn takes them all."""
+"""The pairs that an atom's program takes at a time, which is usually all of them. It fixes the order of every sum."""
 
-# Places in `settings`.
+# These are indices into `CandidateArrays.settings`.
 REACH, SEARCH_RADIUS, CUTOFF, CUTOFF_WIDTH, ADAPTIVE_WIDTH, WANTED_NEIGHBORS = map(tl.constexpr, range(6))
 
-# Places in `SearchState.demand`.
+# These are indices into `SearchState.demand`.
 MOST_CANDIDATES, EDGE_COUNT = map(tl.constexpr, range(2))
 
 
 class CandidateArrays(NamedTuple):
-    """The atoms and their candidates. Each has `room` from its `first_candidate`, sorted by (neighbour, shift).
+    """The neighbour list. Each atom has `room` places from its `first_candidate`, sorted by (neighbour, shift).
 
     Arrays over structures have one more row, a flagged structure that owns the spare atoms.
     """
@@ -36,24 +36,24 @@ class CandidateArrays(NamedTuple):
     room: Any
     settings: Any
     own: Any = None
-    """With ranks, the first atom that has candidates here, and the end of them. None compiles to nothing."""
+    """With ranks, the start and the end of this rank's range of atoms. If None, the kernels' tests compile away."""
 
 
 class SearchState(NamedTuple):
-    """What the last search of each structure saw. The skin test compares with it."""
+    """The state of each structure at its last search, which the skin test compares with."""
 
     positions: Any
     lattices: Any
     duals: Any
-    """Rows whose products with a position are its fractions. An open axis has a unit vector."""
+    """The reciprocal vectors, whose products with a position are its fractions. An open axis has a unit vector."""
     identities: Any
-    """The first atom, the number of atoms, and a bit for each periodic axis."""
+    """What identifies the structure: its first atom, its number of atoms, and a bit for each periodic axis."""
     most: Any
     """The most candidates of any atom."""
     due: Any
     """Which search the structure needs in this step, if any."""
     demand: Any
-    """What there was no room for, in any step since the host last looked."""
+    """The most candidates of an atom, and the most edges, that did not fit in any step since the host last looked."""
     tally: Any
     """The number of steps that have searched, and whether this one does."""
 
@@ -66,7 +66,7 @@ class PairArrays(NamedTuple):
     distances: Any
     radii: Any
     probes: Any
-    """Per atom, the solver's last radius and dR/dn there, or dR/dn at each grid probe."""
+    """For each atom, the solver's last radius R and dR/dn there, or dR/dn at each grid probe. n counts neighbours."""
 
 
 class EdgeArrays(NamedTuple):
@@ -78,7 +78,7 @@ class EdgeArrays(NamedTuple):
     geometry: Any
     log_weights: Any
     log_weight_slopes: Any
-    """d log f / dR."""
+    """The derivative of the log cutoff weight by the pair's radius."""
 
 
 class RowOrder(NamedTuple):
@@ -91,7 +91,7 @@ class RowOrder(NamedTuple):
 
 
 class NetworkTotals(NamedTuple):
-    """What the network's kernels add up for the force kernels."""
+    """The energies and gradients that the network's kernels accumulate, and that the force kernels read."""
 
     node_energies: Any
     edge_energies: Any
@@ -100,7 +100,7 @@ class NetworkTotals(NamedTuple):
 
 
 def warps_for(atoms: int) -> int:
-    """For one program an atom. A few atoms are done soonest with a thread a pair; many, with fewer threads to sum."""
+    """The warps of a kernel with a program for each atom. Few atoms want a thread a pair; many, fewer to sum over."""
     return 8 if atoms <= 1024 else 4
 
 
@@ -141,6 +141,6 @@ def near_range(listed, near, atom):
 
 @triton.jit
 def packed_places(keep, first):
-    """Consecutive places from `first` for the lanes that are kept, and the next free place."""
+    """Stream compaction: consecutive indices from `first` for the lanes that are kept, and the next free index."""
     ones = keep.to(tl.int32)
     return first + tl.cumsum(ones, 0) - 1, first + tl.sum(ones, 0)

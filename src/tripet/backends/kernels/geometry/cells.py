@@ -48,7 +48,7 @@ def scaled(v, factor):
 
 @triton.jit
 def volume_of(cell):
-    """Zero if the cell is flat: its least height is next to nothing beside its longest vector."""
+    """The volume, or zero if the cell is flat: if its least height is negligible beside its longest vector."""
     a, b, c = cell
     bc, ca, ab = _cross(b, c), _cross(c, a), _cross(a, b)
     longest = tl.maximum(tl.maximum(inner(a, a), inner(b, b)), inner(c, c))
@@ -99,7 +99,7 @@ def _is_skewed(a, b, c):
 
 @triton.jit
 def _shortened(a, b, c):
-    """`a` less whole multiples of the others: of each alone, then of both."""
+    """Shorten `a` by whole multiples of the other two vectors: of each alone, and then of both together."""
     bb, bc, cc = inner(b, b), inner(b, c), inner(c, c)
     a = added(a, -_nearest(inner(a, b) / bb), b)
     a = added(a, -_nearest(inner(a, c) / cc), c)

@@ -17,7 +17,7 @@ from tripet.backends.kernels.geometry.cutoffs import log_cutoff_weight
 
 @triton.jit
 def count_edges(listed, near, counts):
-    """Each atom's edges, and after all those, the rows that its pairs take. A pair belongs to its later atom."""
+    """Count each atom's edges, and in the second half of `counts` its pairs' rows. A pair belongs to its later atom."""
     atom = tl.program_id(0)
     start, end = near_range(listed, near, atom)
     kept, rows = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
@@ -31,10 +31,10 @@ def count_edges(listed, near, counts):
 
 @triton.jit(do_not_specialize=["capacity"])
 def fill_edges(listed, near, edges, live_rows, ends, demand, capacity, FUNCTION: tl.constexpr):
-    """`ends` is the running sum of the counts. If it passes `capacity` no atom gets an edge, and the host retries."""
+    """Write the edges. `ends` is the running sum of the counts. If it passes `capacity`, no atom gets an edge."""
     atom = tl.program_id(0)
     count = tl.load(ends + tl.num_programs(0) - 1)
-    # A step that must be taken again for its candidates is not worth running the network for.
+    # If the candidates overflowed, the step will be taken again, so the network is not run on any edges.
     fits = (count <= capacity) & (tl.load(demand + MOST_CANDIDATES) == 0)
     free = tl.load(ends + atom - 1, fits & (atom > 0), 0)
     tl.store(edges.starts + atom, free)
@@ -64,14 +64,14 @@ def fill_edges(listed, near, edges, live_rows, ends, demand, capacity, FUNCTION:
 
 @triton.jit(do_not_specialize=["atoms"])
 def pair_edges(edges, order, ends, live_rows, atoms):
-    """Negating shifts reverses their order, so the images of one pair come backwards in the reversed pair."""
+    """Find each edge's reverse, and give the two adjacent rows. A reversed pair's images come in the opposite order."""
     own = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     live = own < tl.load(live_rows)
     centres, neighbors = tl.load(edges.centres + own, live, 0), tl.load(edges.neighbors + own, live, 0)
     image = own - _first_edge_to(edges, centres, neighbors)
     other = _first_edge_to(edges, neighbors, centres + 1) - 1 - image
     tl.store(edges.reverse + own, other, live)
-    # The edges that lead an atom's pairs are its first ones: to earlier atoms, and to half of its own images.
+    # Of a pair's two edges, the one to an earlier atom leads, as do half of those to an atom's own images.
     leads = tl.where(centres == neighbors, own < other, neighbors < centres)
     owners, leaders = tl.maximum(centres, neighbors), tl.where(leads, own, other)
     first_rows = tl.load(ends + atoms + owners - 1) - tl.load(ends + atoms - 1)
@@ -101,7 +101,7 @@ def _margins(listed, near, atom, first, end):
 
 @triton.jit
 def _first_edge_to(edges, centres, neighbors):
-    """Each centre's first edge whose neighbour is not below the one given."""
+    """A binary search for each centre's first edge whose neighbour is not below the one given."""
     low, high = tl.load(edges.starts + centres), tl.load(edges.starts + centres + 1)
     longest = tl.max(high - low, 0)
     while longest > 0:

@@ -74,7 +74,7 @@ def near_block(listed, near, atom, first, end):
 
 @triton.jit
 def zero_sums(LANES: tl.constexpr):
-    """One for each column of the table: the energy, the force and the virial."""
+    """Zeroed sums for each column of an atom's row: the energy, the force and the virial."""
     zero = tl.zeros((LANES,), tl.float64)
     return zero, zero, zero, zero, zero, zero, zero, zero, zero, zero
 

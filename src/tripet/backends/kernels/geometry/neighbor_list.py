@@ -1,4 +1,4 @@
-"""Candidate pairs that stay on the device. Nothing here reads it, except to grow."""
+"""The neighbour list on the device. Only `grow` reads anything back to the host."""
 
 import torch
 from torch import Tensor
@@ -18,13 +18,13 @@ SKIN = 0.5
 """In Å. A search costs little on a GPU, and every candidate costs a distance at every step."""
 
 _BYTES_PER_CANDIDATE = 28
-"""A neighbour and a shift, and during a step an index and a distance."""
+"""A candidate takes a neighbour and a shift, and during a step an index and a distance."""
 
 _FREE_CANDIDATES, _DIAMOND = 2**18, 768
 """A small system starts with room for diamond, so that it hardly ever has to grow."""
 
 _CHEAP_CANDIDATES = 2**26
-"""Up to here a list that overflows is tripled. In a cell that shrinks it would otherwise overflow at every step."""
+"""A list that overflows is tripled, up to this size. In a shrinking cell it would otherwise overflow at every step."""
 
 
 class FusedNeighborList:
@@ -103,7 +103,7 @@ class FusedNeighborList:
             self._make_room(self._listed.room)
 
     def _make_room(self, candidates: int) -> None:
-        # A multiple of 16, for which the kernels are compiled once.
+        # The room is always a multiple of 16, so that the kernels are compiled only once.
         room = min(round_up(-(-max(candidates, 1) // 16), 8) * 16, MAX_NEIGHBORS)
         refuse_too_many_pairs(self._centres * room, self._radius)
         self._listed = self._listed._replace(neighbors=None, shifts=None)  # Frees them before the new ones are made.

@@ -44,7 +44,7 @@ class ModelOnCard:
 
 
 class FusedPairs:
-    """See `Pairs`. Making it finds the radii and counts the edges."""
+    """See `Pairs`. The constructor finds the radii and counts the edges."""
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class FusedPairs:
         return int(self._ends[self._atoms - 1])
 
     def edges(self, capacity: int) -> FusedEdgeSet:
-        room = max(1, capacity)  # Kernels need an address.
+        room = max(1, capacity)  # Kernels need an address even if there are no edges.
         edges = EdgeArrays(
             starts=self._integers(self._atoms + 1),
             centres=self._integers(room),

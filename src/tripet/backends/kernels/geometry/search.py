@@ -25,18 +25,18 @@ NO_SEARCH, _EVERY_ATOM, _BINS = map(tl.constexpr, range(3))
 
 FEW_ATOMS = tl.constexpr(1024)
 _FEW_CHECKS = tl.constexpr(4096)
-"""Per atom. Up to either, checking every atom of the structure is quicker than binning them."""
+"""Up to that many atoms, or this many images for an atom to check, checking them all is quicker than binning."""
 
 MAX_NEIGHBORS = tl.constexpr(search.MAX_NEIGHBORS)
 _MAX_IMAGES = tl.constexpr(32 * search.MAX_NEIGHBORS)
-"""In a reduced cell with more, an atom's own images are too many neighbours."""
+"""If a reduced cell has more images than this within the radius, an atom's own images are too many neighbours."""
 
 _MAX_BINS = tl.constexpr(2**20)
-"""Per axis. Beyond them bins repeat, which only costs distance checks."""
+"""The most bins along an axis. Beyond them the bins repeat, which only costs distance checks."""
 
 
 class Bins(NamedTuple):
-    """A structure's hash table is its own atoms' range of `heads`."""
+    """The bins' linked lists. Each structure uses its own atoms' range of `heads` as its hash table."""
 
     heads: Any
     links: Any
@@ -51,7 +51,7 @@ class _Images(NamedTuple):
     total: Any
     duals: Any
     spans: Any
-    """The search's radius in fractions, or 0 on an open axis."""
+    """The search radius in fractional coordinates, or 0 on an open axis."""
     counts: Any
 
 
@@ -67,7 +67,7 @@ def plan_search(duals, periodic, radius, atoms):
 
 @triton.jit
 def usable_candidates(listed, searched, flags, atom):
-    """An atom's count; or 0 for all of a structure in which one list was cut short, since pairs must come in twos."""
+    """An atom's number of candidates; or 0 if any list in its structure overflowed, since pairs must come in twos."""
     structure = tl.load(listed.structures + atom)
     is_sound, most = tl.load(flags + structure) == 0, tl.load(searched.most + structure)
     if is_sound & (most > listed.room) & (most <= MAX_NEIGHBORS):
@@ -77,7 +77,7 @@ def usable_candidates(listed, searched, flags, atom):
 
 @triton.jit
 def search_every_atom(system, listed, searched):
-    """It also notes the positions for the skin test, whichever search follows."""
+    """The search for small structures. It also saves the positions for the skin test, whichever search follows."""
     atom = tl.program_id(0)
     structure = tl.load(listed.structures + atom)
     due = tl.load(searched.due + structure)
@@ -101,7 +101,7 @@ def search_every_atom(system, listed, searched):
 
 @triton.jit
 def fill_bins(system, listed, searched, bins):
-    """`bins.heads` must be -1."""
+    """Link each atom into its bin's list. `bins.heads` must start at -1."""
     atom = tl.program_id(0)
     structure = tl.load(listed.structures + atom)
     if tl.load(searched.due + structure) == _BINS:
@@ -112,7 +112,7 @@ def fill_bins(system, listed, searched, bins):
 
 @triton.jit
 def search_bins(system, listed, searched, bins):
-    """One warp: a lane for each bin around the atom."""
+    """The search for large structures. A program is one warp, with a lane for each bin around the atom."""
     atom = tl.program_id(0)
     structure = tl.load(listed.structures + atom)
     if _if_own(listed, atom, tl.load(searched.due + structure)) == _BINS:
@@ -143,7 +143,7 @@ def _if_own(listed, atom, due):
 
 @triton.jit
 def _store_sorted(listed, images, atom, found, count):
-    """A candidate's place is the number of smaller ones."""
+    """Store an atom's candidates in order. Each one's index is the number of smaller ones."""
     for first in range(0, count, 64):
         live = first + tl.arange(0, 64) < count
         own = tl.load(found + first + tl.arange(0, 64), live, 0)
@@ -174,7 +174,7 @@ def _images(system, listed, searched, structure):
 
 @triton.jit
 def _shift(listed, images, atom, others, image):
-    """Of the image with this number, among those of each other atom that can lie within the radius."""
+    """The lattice shift of image number `image`, among the images of each other atom that can lie within the radius."""
     apart = ()
     for axis in tl.static_range(3):
         apart = apart + (tl.load(listed.positions + 3 * others + axis) - tl.load(listed.positions + 3 * atom + axis),)

@@ -22,7 +22,7 @@ from tripet.structures import checks
 from tripet.structures.system import Flag
 
 ATOMS = tl.constexpr(64 if INTERPRETED else 512)
-"""That a structure's program takes at a time."""
+"""The number of atoms that a structure's program takes at a time."""
 
 _BAD_INPUT, _CROWDED = tl.constexpr(Flag.BAD_INPUT.value), tl.constexpr(Flag.CROWDED.value)
 _MAX_ATOMS, _MAX_COORDINATE = tl.constexpr(checks.MAX_ATOMS), tl.constexpr(checks.MAX_COORDINATE)
@@ -76,7 +76,7 @@ def survey(system, checked, listed, searched, rows_by_number, atom_room, last_nu
         search, is_crowded = plan_search(duals, periodic, radius, end - start)
         flags = tl.where(is_sound, tl.where(is_crowded, _CROWDED, 0), _BAD_INPUT)
         is_due = (flags == 0) & ~is_covered
-        tl.debug_barrier()  # Every warp has read what the last search saw.
+        tl.debug_barrier()  # Every warp must have read the last search's state before it is overwritten.
         tl.store(checked.flags + structure, flags)
         tl.store(checked.volumes + structure, volume_of(cell))
         store_cell(listed.lattices + 9 * structure, lattice)

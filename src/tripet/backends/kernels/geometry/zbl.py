@@ -18,7 +18,7 @@ _SCREENING_RATES = tl.constexpr(zbl.SCREENING_RATES)
 
 @dataclass(frozen=True)
 class FusedZbl:
-    """A `Term`."""
+    """ZBL as a `Term`."""
 
     constants: Tensor
 
