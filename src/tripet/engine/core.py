@@ -73,6 +73,7 @@ class Core:
             self._zbl = None if radii is None else self.backend.zbl(zbl_table(checkpoint.elements, radii).to(device))
         self.reach = max(hypers.cutoff, 0.0 if radii is None else 2 * radii.max().item())
         self._dispersion: FarTerm | None = None
+        self.dispersion_bytes = 0  # This is for each atom, during a step.
 
     def refresh(self, weights: dict[str, Tensor]) -> None:
         """Fold and prepare these weights into the same buffers as the last, so that captured graphs use them."""
@@ -86,11 +87,7 @@ class Core:
     def add_dispersion(self, constants: Dispersion) -> None:
         """Add D3 to every step. It must be called before the first."""
         self._dispersion = self.backend.dispersion(constants)
-
-    @property
-    def dispersion_bytes(self) -> int:
-        """The memory that dispersion takes for each atom during a step."""
-        return self._dispersion.bytes_per_atom if self._dispersion else 0
+        self.dispersion_bytes = self._dispersion.bytes_per_atom
 
     def neighbor_list(self, system: System) -> NeighborList:
         return self.backend.neighbor_list(self.reach, len(system.positions), len(system.cells))

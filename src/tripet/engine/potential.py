@@ -81,9 +81,8 @@ class Potential:
             self._request = self._usual_request()
         is_fused = self._is_fused(arithmetic)
         check = self._first_use_check() if is_fused else None
-        self._engine = Engine(
-            Core(checkpoint, self._targets, arithmetic, is_fused, self.device, folding), budget, ranks
-        )
+        core = Core(checkpoint, self._targets, arithmetic, is_fused, self.device, folding)
+        self._engine = Engine(core, budget, ranks)
         if check:
             self._engine.planner.check_kernels = partial(check.ensure, self._request)
         self.dispersion: str | None = None

@@ -1,10 +1,8 @@
 """Keep a structure's candidate pairs for as long as they provably hold every pair within reach."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from tripet.structures.search import Candidates, find_candidates
+from tripet.structures.search import find_candidates
 
 
 def skin_for(atoms: int) -> float:
@@ -12,20 +10,12 @@ def skin_for(atoms: int) -> float:
     return 1.0 if atoms < 2000 else 0.5
 
 
-@dataclass(frozen=True)
 class SkinnedList:
     """The candidates of `centres` within `radius`, and the geometry that they were found in."""
 
-    positions: np.ndarray
-    lattice: np.ndarray
-    radius: float
-    centres: range
-    candidates: Candidates
-
-    @staticmethod
-    def find(positions: np.ndarray, lattice: np.ndarray, radius: float, centres: range) -> "SkinnedList":
-        candidates = find_candidates(positions, lattice, radius, centres)
-        return SkinnedList(positions.copy(), lattice, radius, centres, candidates)
+    def __init__(self, positions: np.ndarray, lattice: np.ndarray, radius: float, centres: range) -> None:
+        self.positions, self.lattice, self.radius, self.centres = positions.copy(), lattice, radius, centres
+        self.candidates = find_candidates(positions, lattice, radius, centres)
 
     def covers(self, positions: np.ndarray, lattice: np.ndarray, centres: range, reach: float) -> bool:
         """Whether no unlisted pair can now be within `reach`, by a bound on the strain and motion since the search."""

@@ -116,7 +116,7 @@ class PlainNeighborList:
                 flags[index], kept = Flag.CROWDED, old.pop(index, None)
                 if kept is None or not kept.covers(structure.positions, lattice, centres, self._reach):
                     del kept  # Frees the old list before the new one is made.
-                    kept, has_searched = SkinnedList.find(structure.positions, lattice, radius, centres), True
+                    kept, has_searched = SkinnedList(structure.positions, lattice, radius, centres), True
             except StructureError:
                 continue
             self._lists[index], lattices[index], flags[index] = kept, lattice, 0
