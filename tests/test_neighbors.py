@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import seeds, structures
 
-from tripet.backends.plain.backend import PlainBackend
+from tripet.backends.cpu.backend import CpuBackend
 from tripet.checkpoint.seeded import SHAPES
 from tripet.errors import StructureError
 from tripet.numerics.precisions import PRECISIONS
@@ -37,7 +37,7 @@ class OnHost:
         self.neighbors = self.backend.neighbor_list(reach, sum(map(len, frames)), len(frames))
 
     def backend_type(self):
-        return PlainBackend
+        return CpuBackend
 
     def __call__(self, frames):
         system = pack(frames, self.device)

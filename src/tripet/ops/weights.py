@@ -95,7 +95,7 @@ class Head(Generic[Prepared]):
     node_layers: tuple[Prepared, ...]
     edge_layers: tuple[Prepared, ...]
     bypass: Prepared | None = None
-    """If the heads share a first layer, its input is also added in the first node layer: through this, if given."""
+    """If the heads share a layer, the first node layer also adds the nodes: through this, or else as they are."""
     projections: tuple[Projection, Projection] | None = None
     """The last layers of the node and of the edges. They seed the backward pass, which skips a head without them."""
 
