@@ -2,14 +2,17 @@
 
 import csv
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import ase.io
 import numpy as np
 import pytest
+import torch
 from ase.build import bulk, molecule
 from hops import adatom_hop
 
+from tripet.bench import jobs
 from tripet.engine.potential import Potential
 from tripet.runs import opening
 
@@ -131,6 +134,15 @@ def test_bands_are_paired_in_order(cli, refused, device):
     assert "different atoms" in unlike["error"] and (hop["final_file"], hop["final_frame"]) == ("b.xyz", "1")
     assert float(hop["barrier_eV"]) == images[1].get_potential_energy() - images[0].get_potential_energy() > 0.2
     assert files() == ["1-a.images.xyz", "1-a.plot.png"] and len(images[1].constraints[0].index) == 6
+
+
+def test_the_jobs_are_timed_beside_their_floors(monkeypatch):
+    small = replace(jobs.JOBS["elastic"], count=2, structures=lambda count: [bulk("Cu")] * count)
+    monkeypatch.setitem(jobs.JOBS, "elastic", small)
+    model = {"version": None, "variants": {}, "device": "cpu"}
+    (row,) = jobs.run_job("elastic", model, torch.device("cpu"), with_peer=False)
+    # The one atom has nowhere to go, so each strain takes one call.
+    assert row["converged"] == 2 and 13 < row["calls"] < 30 and row["floor_s"] > 0
 
 
 def test_the_screening_table_has_lattices_failures_and_formation_energies(cli, refused, shelf):

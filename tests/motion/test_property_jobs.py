@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 from ase import Atoms
-from ase.build import bulk, fcc111, molecule
+from ase.build import bulk, fcc111, make_supercell, molecule
+from ase.calculators.calculator import Calculator
 from ase.constraints import FixAtoms, FixBondLengths
 from ase.mep import NEB
 from ase.optimize import FIRE2
@@ -30,6 +31,13 @@ def potential(request, demo):
 @pytest.fixture(scope="module")
 def exact():
     return tripet.load("demo", device="cpu", precision="fp64")
+
+
+def triclinic_alloy():
+    alloy = bulk("Ni") * (3, 1, 1)
+    alloy.symbols = "NiCoCu"
+    alloy.rattle(0.05)
+    return alloy
 
 
 def turned(atoms):
@@ -62,10 +70,7 @@ def test_an_isotropic_tensor_gives_its_own_moduli_and_a_soft_shear_is_unstable()
 
 
 def test_a_triclinic_tensor_is_that_of_tight_relaxations_in_float64(potential, exact):
-    alloy = bulk("Ni") * (3, 1, 1)
-    alloy.symbols = "NiCoCu"
-    alloy.rattle(0.05)
-    result, strained = tripet.elastic(alloy, potential), []
+    result, strained = tripet.elastic(triclinic_alloy(), potential), []
     for strain in np.concatenate([np.eye(6), -np.eye(6)]) * 1e-3:
         strained.append(result.atoms.copy())
         strained[-1].set_cell(result.atoms.cell @ voigt_6_to_full_3x3_strain(strain), scale_atoms=True)
@@ -77,10 +82,8 @@ def test_a_triclinic_tensor_is_that_of_tight_relaxations_in_float64(potential, e
 
 def test_phonons_keep_degeneracies_and_are_those_of_phonopy_in_float64(potential, exact):
     phonopy = pytest.importorskip("phonopy")
-    inputs = [bulk("Si"), turned(bulk("Si", cubic=True) * (1, 1, 2))]
-    ours, other = tripet.phonons(inputs, potential, supercell_length=5)
+    ours = tripet.phonons(bulk("Si"), potential, supercell_length=5)
     frequencies = ours.run_qpoints(POINTS).frequencies
-    np.testing.assert_allclose(other.run_qpoints(POINTS).frequencies, frequencies, atol=0.005)
     assert abs(frequencies[0, :3]).max() < 1e-3 and np.ptp(frequencies[0, 3:]) < 1e-6
     np.testing.assert_allclose(frequencies[1, ::2], frequencies[1, 1::2], atol=1e-6)
 
@@ -91,6 +94,16 @@ def test_phonons_keep_degeneracies_and_are_those_of_phonopy_in_float64(potential
     theirs.produce_force_constants()
     np.testing.assert_allclose(theirs.run_qpoints(POINTS).frequencies, frequencies, atol=0.02)
     assert abs(PETCalculator(exact).get_stress(cells[0])[:3].mean()) < 0.01 * GPa
+
+
+@pytest.mark.parametrize(
+    "crystal", [bulk("Si"), bulk("Co"), triclinic_alloy()], ids=["cubic", "hexagonal", "triclinic"]
+)
+def test_phonons_do_not_depend_on_the_inputs_orientation_cell_or_order(demo, crystal):
+    pytest.importorskip("phonopy")
+    inputs = [crystal, turned(crystal)[::-1], turned(make_supercell(crystal, [[0, 1, 1], [2, 0, 0], [0, 0, -1]]))]
+    first, *others = (one.run_qpoints(POINTS).frequencies for one in tripet.phonons(inputs, demo, supercell_length=4))
+    np.testing.assert_allclose(others, [first, first], atol=0.001)
 
 
 def test_phonons_take_the_structures_masses(demo):
@@ -155,9 +168,9 @@ def test_a_barrier_with_fixed_atoms_is_ases(potential, demo):
 
 
 def valley(positions):
-    """Two unequal wells near x = ±1, joined by a curved valley. It is not finite far along z."""
+    """Two unequal wells near x = ±1, joined by a curved valley."""
     x, y, z = positions.T
-    return (x * x - 1) ** 2 + 0.2 * x + 2 * (y - 0.5 * (1 - x * x)) ** 2 + torch.where(z < 5, z * z, torch.nan)
+    return (x * x - 1) ** 2 + 0.2 * x + 2 * (y - 0.5 * (1 - x * x)) ** 2 + z * z
 
 
 def well_hop(numbers):
@@ -168,9 +181,7 @@ def well_hop(numbers):
     return initial, final
 
 
-def test_bands_of_several_sizes_take_ases_steps_while_they_share_batches():
-    from ase.calculators.calculator import Calculator
-
+def test_bands_of_several_sizes_take_ases_steps_while_they_share_batches(demo):
     class Valley(Calculator):
         implemented_properties = ("energy", "forces")
 
@@ -183,15 +194,28 @@ def test_bands_of_several_sizes_take_ases_steps_while_they_share_batches():
         for image in images:
             image.calc = Valley()
 
-    toy, hops = Toy(valley), [well_hop([1] * size) for size in (1, 1, 1, 1, 1)]
-    hops[1:4:2] = [well_hop([1, 2]), well_hop([1, 2, 3])]
-    toy.batch_atoms, toy.checkpoint = 16, tripet.load("demo", device="cpu").checkpoint
+    toy, hops = Toy(valley), [well_hop(numbers) for numbers in ([1], [1, 2], [1], [1, 2, 3], [1])]
+    toy.batch_atoms, toy.checkpoint = 16, demo.checkpoint
     results = tripet.neb(*zip(*hops, strict=True), toy, fmax=0.02)
     for result in results[:2]:
         band, steps = ases_band(result.images, 7, attach, 0.02)
         assert result.steps == steps
         np.testing.assert_allclose([i.positions for i in result.images], [i.positions for i in band], atol=1e-6)
     assert [result.barrier for result in results] == pytest.approx([1.2075] * 5, abs=1e-3)
+
+
+def test_a_band_whose_force_call_fails_costs_only_itself(demo):
+    def holed(positions):
+        x, _, z = positions.T
+        return (x * x - 1) ** 2 + torch.where((x.abs() < 0.1) & (z > 3), torch.nan, 0.0)
+
+    toy = Toy(holed)
+    toy.checkpoint, (good, bad) = demo.checkpoint, (well_hop([1]), well_hop([1]))
+    for end in bad:
+        end.positions[0, 2] = 4
+    with pytest.warns(UserWarning, match="structure 0 has no result: the band failed: image 3: the result is not"):
+        failed, result = tripet.neb(*zip(bad, good, strict=True), toy)
+    assert failed is None and result.barrier == pytest.approx(1)
 
 
 def test_a_molecules_band_does_not_depend_on_where_its_final_end_lies(demo):

@@ -31,13 +31,14 @@ from tripet.properties.crystal import (
     relaxed_crystal,
     require_crystal,
 )
+from tripet.properties.orientation import ordered, oriented
 from tripet.properties.protocol import Phase, Report, Starts
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from phonopy import Phonopy
 
-MOST_PRIMITIVE_ATOMS, MOST_SUPERCELL_ATOMS = 300, 4000
+MOST_PRIMITIVE_ATOMS, MOST_SUPERCELL_ATOMS = 300, 2500
 IMAGINARY = -0.1
 """In THz, with imaginary frequencies as negative ones. Interpolation can take an acoustic branch a little below 0."""
 
@@ -46,8 +47,6 @@ _THERMAL_COLUMNS = ("temperature_K", "free_energy_eV_per_atom", "entropy_kB_per_
 _BAND_POINTS = 200
 _SMEARING = 0.01
 """Of the spectrum's width. The tetrahedron method would take as long as all the rest together."""
-_ZERO_FREQUENCY = 1e-3
-"""In THz. The translations at Γ lie below it, and their rounding errors would dominate the entropy."""
 
 
 class Phonons:
@@ -80,7 +79,7 @@ class Phonons:
             raise StructureError(
                 f"its primitive cell has {len(primitive):,} atoms, and the limit is {MOST_PRIMITIVE_ATOMS}"
             )
-        return Starts(cell_start(primitive, self.settings), (primitive.numbers, masses))
+        return Starts(cell_start(oriented(primitive), self.settings), (primitive.numbers, masses))
 
     def branch(self, context: tuple[np.ndarray, np.ndarray], relaxed: Columns) -> Starts:
         from phonopy import Phonopy
@@ -88,7 +87,7 @@ class Phonons:
 
         (numbers, masses), settings = context, self.settings
         crystal = relaxed_crystal(numbers, relaxed)
-        unit = standard_cell(self._symmetric(crystal), settings.symprec, primitive=False, turned=False)
+        unit = ordered(standard_cell(self._symmetric(crystal), settings.symprec, primitive=False, turned=False))
         # Rounding gives equivalent axes the same number of repeats.
         repeats = np.ceil(settings.supercell_length / unit.cell.lengths().round(4))
         if (size := len(unit) * repeats.prod()) > MOST_SUPERCELL_ATOMS:
@@ -199,7 +198,7 @@ def _bands(phonons: "Phonopy") -> tuple[str, np.ndarray]:
 
 def _thermal(phonons: "Phonopy", temperatures: list[float]) -> np.ndarray:
     """Rows of `_THERMAL_COLUMNS`. phonopy's own units are kJ and J/K, for a mole of primitive cells."""
-    found: Any = phonons.run_thermal_properties(temperatures=temperatures, cutoff_frequency=_ZERO_FREQUENCY)
+    found: Any = phonons.run_thermal_properties(temperatures=temperatures, exclude_gamma_acoustic=True)
     joule = units.J / units.mol / len(phonons.primitive)
     per_kelvin = np.c_[found.entropy, found.heat_capacity] * joule / units.kB
     return np.c_[temperatures, found.free_energy * 1e3 * joule, per_kelvin]

@@ -25,7 +25,6 @@ from tripet.motion.columns import Columns
 from tripet.motion.settings import RelaxSettings
 from tripet.runs.derived import DerivedFiles, make_derived_files
 from tripet.runs.driver import Driver, Newcomers, Report
-from tripet.runs.references import reference_energies
 from tripet.runs.session import UNFINISHED, Session
 from tripet.runs.tasks import CHUNK_ATOMS, Outcome, failures, finish, in_chunks, prepare
 from tripet.runs.workers import Pending
@@ -65,6 +64,8 @@ def run_batches(
         with session.open_output(settings, {OUTPUT: Stream(session.destination.path, _is_ours)}) as output:
             settings = ranks.broadcast(settings and output.with_implied(settings))
             if references:
+                from tripet.runs.references import reference_energies
+
                 derived = derived._replace(references=reference_energies(session, references, settings))
             queue = _Queue(session, settings, output)
             is_complete = queue.run()
