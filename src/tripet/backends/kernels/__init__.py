@@ -1,1 +1,1 @@
-"""The operations in Triton, with hand-written input gradients. The only package that imports triton."""
+"""The backend in Triton, with hand-written gradients. It is the only package that imports triton."""

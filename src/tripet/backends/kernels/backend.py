@@ -48,7 +48,7 @@ class FusedBackend:
         return prepare(linear, precision, self._card, buffers)
 
     def prepared_bytes(self, precision: Precision) -> int:
-        return 2 * precision.parts * precision.part_bytes  # Once for each direction.
+        return 2 * precision.parts * precision.part_bytes  # A weight is stored once for each direction.
 
     def store(self, values: Tensor) -> Tensor:
         return pad_columns(values.to(self._card.device, torch.float32)).contiguous()

@@ -13,7 +13,7 @@ _TOP = tl.constexpr(2.0**precisions.FP16_TOP_EXPONENT)
 
 @triton.jit
 def split_rows(x, P: tl.constexpr):
-    """The parts of `x`, and a column of the units that they are in: one per row."""
+    """Split `x` with a scale for each row. Gives the parts, and a column of those scales."""
     if P.part_format == "fp16":
         unit, inverse = fp16_unit(tl.max(tl.abs(x), 1)[:, None])
         return stored_parts(x * inverse, P), unit
@@ -23,7 +23,7 @@ def split_rows(x, P: tl.constexpr):
 
 @triton.jit
 def split_tile(x, P: tl.constexpr):
-    """The parts of `x`, and the one unit that they are in, so that they serve transposed as well."""
+    """Split `x` with one scale for the whole tile, so that the parts also serve transposed. Gives that scale too."""
     if P.part_format == "fp16":
         unit, inverse = fp16_unit(tl.max(tl.abs(x)))
         return stored_parts(x * inverse, P), unit

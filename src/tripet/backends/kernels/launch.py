@@ -50,7 +50,7 @@ class Card:
 
 @cache
 def code_version() -> str:
-    """What the compiled kernels come from. Their source counts too, since a checkout keeps its version number."""
+    """A string that identifies the kernels. It hashes their source, since a checkout keeps its version number."""
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))
     return f"tripet {tripet.__version__}, triton {triton.__version__}, torch {torch.__version__}, {digest.hexdigest()}"
 
@@ -87,7 +87,7 @@ def _remember(variant: Hashable, compiled: Any) -> None:
 
 @contextmanager
 def launches(mode: Literal["run", "compile", "skip"]) -> Iterator[None]:
-    """What `launch` does within it."""
+    """A context that sets what `launch` does."""
     token = _mode.set(mode)
     try:
         yield

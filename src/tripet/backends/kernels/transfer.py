@@ -18,7 +18,7 @@ _BLOCK = tl.constexpr(1024)
 
 _ADDRESS, _KIND, _LENGTH, _STRIDES, _ROW = map(tl.constexpr, (0, 1, 2, 3, 6))
 TABLE_SIZE = _FIELDS.value * _ROW.value + 1
-"""A row of `describe` for each of a system's tensors, then how many values to `publish`."""
+"""The table has a row from `describe` for each of a system's tensors, and then the number of values to `publish`."""
 
 
 def is_readable(values: Tensor) -> bool:
@@ -30,7 +30,7 @@ def describe(values: Tensor) -> tuple[int, ...]:
 
 
 def gather(system: System, published: Tensor, table: Tensor) -> None:
-    """Each tensor's last row fills its spare ones, which leaves the spare structures empty."""
+    """Copy the inputs into `system`. Each tensor's last row fills its spare ones, so spare structures are empty."""
     blocks = ceil_div(max(values.numel() for values in system), _BLOCK.value)
     launch(gather_inputs, blocks * _FIELDS.value, system, published, table, len(system.numbers), len(system.cells))
 

@@ -41,7 +41,7 @@ class Layout:
 
     @property
     def keeps_output(self) -> bool:
-        """An atom that is one tile needs none for its gradient. If most are, the others find theirs again."""
+        """Whether the output is saved. An atom that fits one tile needs none, and if most do, the rest recompute it."""
         return not self.passes[1].whole
 
 
@@ -65,28 +65,28 @@ class Gradients(NamedTuple):
     out: TokenRows
     qkv: TokenRows
     log_weights: Any
-    """It is added to, and has a column per head, so that no programs meet."""
+    """The gradient is added to this. It has a column for each head, so that no two programs write one value."""
     bias: Any = None
-    """That of q."""
+    """The bias of q."""
     overlaps: TokenRows | None = None
-    """For each head, a token's part as a query and as a key."""
+    """For each token and head, its part of the overlap as a query, and its part as a key."""
 
 
 class _Place(NamedTuple):
     atom: Any
     before_edges: Any
-    """Token t > 0 is this edge plus t."""
+    """The edge of token t > 0 is this index plus t."""
     head: Any
     tokens: Any
 
 
 class _Block(NamedTuple):
-    """Some of an atom's tokens."""
+    """A block of one atom's tokens."""
 
     tokens: Any
     live: Any
     rows: Any
-    """The node's among the nodes, and the others' among the edges."""
+    """Each token's row: among the nodes for the node, and among the edges for the others."""
 
 
 def attend(arrays: Arrays, gradients: Gradients | None, layout: Layout) -> None:
@@ -100,14 +100,14 @@ def attend(arrays: Arrays, gradients: Gradients | None, layout: Layout) -> None:
 
 @triton.jit
 def attention(arrays, gradients, BACKWARD: tl.constexpr, L: tl.constexpr, TILE: tl.constexpr):
-    """Triton 3.6 cannot tell whether a tuple is None if one of its members is."""
+    """`BACKWARD` is passed because Triton 3.6 cannot tell whether a tuple is None if one of its members is."""
     P: tl.constexpr = L.precision
     atom = tl.program_id(0) // L.heads
     start = tl.load(arrays.starts + atom)
     count = tl.load(arrays.starts + atom + 1) - start + 1
     place = _Place(atom.to(tl.int64), start.to(tl.int64) - 1, tl.program_id(0) % L.heads, count)
     is_live = atom < tl.load(arrays.live_atoms)
-    follow_the_last_kernel()  # The products of Q, K and V came after the edges were listed.
+    follow_the_last_kernel()  # The loads above are safe: the edges were listed before the last kernel.
     if is_live:
         if TILE.whole and count <= TILE.whole:
             # With the constant 1 as their end, the loops and their running sums compile away.
@@ -242,7 +242,7 @@ def _two_of_head(rows, place, block, L: tl.constexpr):
 
 @triton.jit
 def _tile(rows, place, block, SECTION: tl.constexpr, SECTIONS: tl.constexpr, L: tl.constexpr):
-    """This head's part of one of the SECTIONS of each token's row."""
+    """The pointers and the mask for this head's columns, in one of the SECTIONS of each token's row."""
     STRIDE: tl.constexpr = (K_BLOCK - 1 + SECTIONS * L.heads * L.head_width) // K_BLOCK * K_BLOCK
     lanes = tl.arange(0, L.lanes)[None, :]
     at = _rows(rows, block, STRIDE) + (place.head + SECTION * L.heads) * L.head_width

@@ -44,7 +44,7 @@ class FusedEdgeSet:
         nodes, edges, arrays, totals = self._nodes, self._edges, self._arrays, self._totals
         elements, conditions = self._checked.element_rows, self._checked.condition_rows
         if part:
-            # Copies, since Triton compiles anew for an array that starts on another alignment.
+            # These are copies, since Triton compiles anew for an array that starts on another alignment.
             atoms, rows = part.atoms, part.edges
             arrays = arrays._replace(
                 starts=arrays.starts[atoms.start : atoms.stop + 1] - rows.start,
@@ -68,7 +68,7 @@ class FusedEdgeSet:
             nodes.stream.wait_stream(torch.cuda.current_stream())
         expected = atom_capacity(nodes.count)
         edges = replace(edges, expected_rows=expected * self._hypers.typical_edges)
-        # The nodes' stream has priority, so its kernels, started early, would sit where the edges' could be working.
+        # The nodes' stream has priority, so if its kernels started early they would hold up the edges' kernels.
         has_room = leaves_card_idle(edges.expected_rows, self._hypers.d_pet, Card.of(arrays.starts.device))
         nodes = replace(nodes, expected_rows=expected, starts_early=has_room or not nodes.stream)
         context = PassContext(order, totals, torch.is_grad_enabled() and not by_weights, [] if by_weights else None)
@@ -84,7 +84,7 @@ class FusedEdgeSet:
 
 
 def _zero_totals(atoms: int, edges: int, heads: int, device: torch.device) -> NetworkTotals:
-    # One buffer, so one launch clears it. Sizes are multiples of 16 bytes, to keep each array aligned.
+    # They are one buffer, so one launch clears them. Sizes are multiples of 16 bytes, to keep each aligned.
     atoms, edges = ceil_div(atoms, 4) * 4, ceil_div(edges, 4) * 4
     sizes = [2 * atoms, 2 * edges, 4 * edges, heads * edges]
     nodes, energies, geometry, weights = torch.zeros(sum(sizes), dtype=torch.float32, device=device).split(sizes)

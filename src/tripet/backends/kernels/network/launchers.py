@@ -13,7 +13,7 @@ from tripet.backends.kernels.products.matrix import padded
 
 
 def by_row(kernel: Any, row_set: RowSet, like: Tensor, *arguments: Any) -> None:
-    """`like` has the stride of the rows."""
+    """Launch a row-wise kernel. `like` is any tensor that has the stride of its rows."""
     stride = like.shape[1]
     lanes = triton.next_power_of_2(stride)
     rows, warps = tiles.rowwise_tile(lanes)
@@ -31,7 +31,7 @@ def gather_and_add(
 
 
 def total_of(row_set: RowSet, terms: list[Tensor]) -> Tensor:
-    """The sum of a gradient's terms, which it takes out of the list."""
+    """Sum a gradient's terms, and empty their list."""
     total = terms.pop()
     while terms:
         total = gather_and_add(row_set, total, None, terms.pop())

@@ -17,14 +17,14 @@ from tripet.backends.kernels.products.multiply import multiply, tile_for
 
 
 class PassContext(NamedTuple):
-    """What all the layers of one step share."""
+    """What all the layers of one forward and backward pass have in common."""
 
     order: RowOrder
     totals: NetworkTotals
     by_geometry: bool
     """Whether a backward pass to the geometry will follow."""
     weight_gradients: list[tuple[Tensor, Tensor]] | None
-    """If one to the weights will, it puts each weight here beside its gradient."""
+    """If a backward pass to the weights will follow, the list in which it puts each weight beside its gradient."""
 
     def trains(self, *weights: Tensor | None) -> bool:
         return self.weight_gradients is not None and any(x is not None and x.requires_grad for x in weights)
@@ -42,7 +42,7 @@ class LinearRecord:
     row_set: RowSet
     form: Form
     source: "GradientTerms | LinearRecord"
-    """The terms of the input's gradient, or the layer whose activation gave the input."""
+    """The terms of the input's gradient, or the record of the layer whose activation gave the input."""
     residuals: list[list[Tensor]]
     x: Tensor | None
     norm_statistics: Tensor | None
@@ -89,7 +89,7 @@ class LinearRecord:
         context.add_gradient(weights.bias, of_bias)
 
     def _back_through_activation(self, later: Tensor, matrix: Matrix) -> tuple[Tensor, Tensor | None]:
-        """The next layer's backward product, whose epilogue differentiates this layer's activation."""
+        """Run the next layer's backward product, whose epilogue differentiates this layer's activation."""
         row_set, form = self.row_set, Form(self.form.activation, gradient=True)
         out = row_set.empty(matrix.width * (1 if self.gated_output is None else 2))
         epilogue = Epilogue(out, matrix.units, saved=self.sigmoid_argument, gated_output=self.gated_output)

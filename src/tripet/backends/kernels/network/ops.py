@@ -176,7 +176,7 @@ class FusedOps:
             launch(rowwise.pool, len(out), out, *features, *arrays, *sizes, triton.next_power_of_2(widths[1]))
 
     def _rows(self, output: LinearOutput, width: int) -> FusedRows:
-        """Rows that any number of operations may use."""
+        """Turn a sub-block's last output into rows that any number of operations may use."""
         assert output.data is not None
         terms = self._terms(output)
         if isinstance(output.source, LinearRecord) and terms is not None:
@@ -184,5 +184,5 @@ class FusedOps:
         return FusedRows(output.data, output.row_set, terms, width)
 
     def _terms(self, *inputs: FusedRows | LinearOutput) -> GradientTerms:
-        """For the gradient of rows that are made from these."""
+        """An empty list for the gradient of rows that are made from these, or None if none of these needs one."""
         return [] if any(x.source is not None for x in inputs) else None

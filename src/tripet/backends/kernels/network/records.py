@@ -21,7 +21,7 @@ from tripet.ops.weights import AffineNorm, Embedding
 
 
 class ChainRecord(NamedTuple):
-    """Of one layer, an MLP or a head. The last layer leads to those before it."""
+    """The record of one layer, an MLP or a head. The last layer's record leads to those before it."""
 
     last: LinearRecord
     terms: list[Tensor]
@@ -32,7 +32,7 @@ class ChainRecord(NamedTuple):
 
 
 class AttentionRecord(NamedTuple):
-    """From before the norm to the weighted values. Each pair has the nodes', then the edges'."""
+    """The record from before the norm to the weighted values. Each tuple has the nodes' entry, then the edges'."""
 
     row_sets: tuple[RowSet, RowSet]
     qkv: tuple[LinearRecord | None, LinearRecord]
@@ -100,7 +100,7 @@ class EmbeddingRecord(NamedTuple):
 class AverageRecord(NamedTuple):
     row_set: RowSet
     sources: list[tuple[GradientTerms, Tensor | None]]
-    """Each with the index that its rows were read through, which is its own inverse."""
+    """Each input's terms, with the index that its rows were read through, which is its own inverse."""
     terms: list[Tensor]
 
     def backward(self, context: PassContext) -> None:
@@ -111,7 +111,7 @@ class AverageRecord(NamedTuple):
 
 
 class SideBySideRecord(NamedTuple):
-    """Of a part's edges, copied beside their reverses."""
+    """The record of copying a part's edges beside their reverses."""
 
     row_set: RowSet
     sources: tuple[GradientTerms, GradientTerms]

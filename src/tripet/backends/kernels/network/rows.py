@@ -14,17 +14,17 @@ class RowSet:
     """The nodes or the edges. Their kernels run on separate streams, since only attention joins them."""
 
     count: int
-    """Rows to make room for. Only `live_rows` of them, a number on the device, are computed."""
+    """The number of rows to make room for. Only `live_rows` of them, a number on the device, are computed."""
     live_rows: Tensor
     stream: torch.cuda.Stream | None
     expected_rows: int = 0
-    """What tiles are chosen for. It depends on the atoms alone, so bits do not depend on the room for edges."""
+    """The row count that tiles are chosen for. It follows the atoms alone, so bits do not depend on the edges' room."""
     starts_early: bool = True
     """Whether a product is set up while the kernel before it ends."""
 
     @property
     def capacity(self) -> int:
-        """Kernels need an address, even for a pair of rows."""
+        """The rows to allocate: at least one pair, since kernels need an address."""
         return max(2, self.count)
 
     def holding(self, values: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ class RowSet:
 
 
 GradientTerms = list[Tensor] | None
-"""What has been gathered of some rows' gradient, to be added up. None if no gradient is wanted for them."""
+"""The terms of some rows' gradient that have been found so far. None if no gradient is wanted for the rows."""
 
 
 class FusedRows(NamedTuple):
@@ -54,7 +54,7 @@ class FusedRows(NamedTuple):
 
 @contextmanager
 def joined(nodes: RowSet) -> Iterator[None]:
-    """Work on the current stream that comes after all node work so far, and before all node work to come."""
+    """A context for work on the current stream that follows all node work so far, and precedes all that is to come."""
     if nodes.stream:
         torch.cuda.current_stream().wait_stream(nodes.stream)
     yield

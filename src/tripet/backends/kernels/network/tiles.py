@@ -19,9 +19,9 @@ class AttentionTile:
 def attention_tiles(
     head_lanes: int, expected_tokens: int, precision: Precision, is_hopper: bool
 ) -> tuple[AttentionTile, AttentionTile]:
-    """For the forward and the backward pass. A cap on registers lets more programs run at once, to hide their loads."""
+    """The tiles of the forward and backward passes. Capping registers lets more programs run, to hide their loads."""
     if precision.part_format != "fp16":
-        # These take more registers a value, and only small tiles stay in them.
+        # These formats take more registers for each value, so only small tiles fit in registers.
         tile = AttentionTile(0, 16, 16, max(1, head_lanes // 32))
         return tile, tile
     if head_lanes == 128 and is_hopper:  # Many other cards lack the shared memory.
@@ -38,5 +38,5 @@ def attention_tiles(
 
 
 def rowwise_tile(lanes: int) -> tuple[int, int]:
-    """Rows and warps. One warp sums a row without shared memory. Smaller programs take longer to start than to run."""
+    """The rows and warps of a program. One warp sums a row without shared memory; smaller programs start too slowly."""
     return max(1, 1024 // lanes), max(1, lanes // 512)

@@ -18,7 +18,7 @@ from tripet.backends.kernels.products.matrix import padded
 from tripet.numerics.precisions import K_BLOCK, Precision
 
 _LEAST_BLOCKS = 4
-"""In a slice. With fewer, writing and adding its sums would take longer than finding them."""
+"""The fewest blocks of rows in a slice. With fewer, writing and adding its sums would take longer than finding them."""
 
 
 class Inputs(NamedTuple):
@@ -33,7 +33,7 @@ class Inputs(NamedTuple):
 def weight_gradient(
     row_set: RowSet, gradient: Tensor, inputs: Inputs, width: int, form: Form, precision: Precision
 ) -> tuple[Tensor, Tensor]:
-    """Those of the weight, shaped (outputs, `width`), and of the bias. With keys, `width` counts the geometry too."""
+    """The gradients of the weight, shaped (outputs, `width`), and of the bias. With keys, `width` includes geometry."""
     card, outputs, columns = Card.of(gradient.device), gradient.shape[1], padded(width)
     # Other cards have too little shared memory for the large tile.
     is_large = card.capability == 90 and not precision.is_native

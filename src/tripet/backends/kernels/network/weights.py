@@ -19,13 +19,13 @@ class Matrices(NamedTuple):
     forward: Matrix
     backward: Matrix
     weight: Tensor | None
-    """What they were split from, if it needs a gradient."""
+    """The weight that they were split from, if it needs a gradient."""
 
 
 @dataclass(frozen=True)
 class FusedLinear:
     matrices: dict[bool, Matrices]
-    """By whether the product is paired. Only a layer that takes an edge beside its reverse can be."""
+    """The matrices of the plain product under False, and of the paired one, if the layer has it, under True."""
     bias: Tensor
     geometry: Tensor | None
     form: Form
@@ -70,7 +70,7 @@ def prepare(linear: Linear, precision: Precision, card: Card, buffers: WeightBuf
 
 
 def _padded(values: Tensor, axis: int, sections: int = 1) -> Tensor:
-    """Zeros after each of the axis's equal sections, up to a whole number of K blocks."""
+    """Pad each of the axis's equal sections with zeros, up to a whole number of K blocks."""
     size = values.shape[axis] // sections
     if size == padded(size):
         return values

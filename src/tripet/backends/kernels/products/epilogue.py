@@ -33,7 +33,7 @@ class Form:
 
     activation: Activation = "none"
     norm: Literal["rms", "layer"] | None = None
-    """Of the rows of x. The weights remove a layer norm's mean."""
+    """The norm that is applied to the rows of x. The weights remove a layer norm's mean."""
     paired: bool = False
     """Rows 2p and 2p + 1 of x are a and b, and the weights are [S, D]. They give S (a + b) ± D (a - b)."""
     unpadded: int = 0
@@ -59,19 +59,19 @@ class Epilogue(NamedTuple):
     out: Any
     column_units: Any
     bias: Any = None
-    """A gated layer's has the values', then the gates'."""
+    """A gated layer's bias has the values' half first, and then the gates'."""
     first_residual: Any = None
     second_residual: Any = None
     saved: Any = None
     """The argument of the activation's sigmoid. The product writes it, and its gradient reads."""
     norm_statistics: Any = None
-    """The factor and the mean of each row of x, or of each pair. They are saved likewise."""
+    """The factor and the mean of each row of x, or of each pair. The product writes them, and its gradient reads."""
     neighbor_elements: Any = None
     """With it, `bias` has a row per element, and `geometry` @ `geometry_weights` is added."""
     geometry: Any = None
     geometry_weights: Any = None
     saved_bias: Any = None
-    """That of the layer whose activation a gradient goes back through."""
+    """The bias of the layer whose activation a gradient goes back through."""
     gated_output: Any = None
     overlaps: Any = None
     """An activation's gradient writes a part for each piece, and a norm's gradient sums a row's parts."""
@@ -81,16 +81,16 @@ class Epilogue(NamedTuple):
 
 
 class Window(NamedTuple):
-    """Where a piece lies."""
+    """The rows and columns of the output that a piece covers."""
 
     rows: Any
-    """A column."""
+    """The row indices, shaped (m, 1) to broadcast over the tile."""
     live: Any
     first_column: Any
     offsets: Any
-    """A row that counts through a half."""
+    """Column indices 0 to n/2, shaped (1, n/2) to broadcast over one half of the piece."""
     width: Any
-    """The product's, padded."""
+    """The padded width of the whole product."""
 
 
 @triton.jit
@@ -130,7 +130,7 @@ def norm_factors(shifts, sums, squares, rows, to_save, e, norm_width, norm_epsil
 
 @triton.jit
 def row_terms(window, e, norm_width, overlap_count, F: tl.constexpr):
-    """What all pieces of these rows share: for a norm's gradient, dx = factor g - along (x - mean)."""
+    """The values common to all pieces of these rows. For a norm's gradient, dx = factor g - along (x - mean)."""
     if F.kind == "norm_gradient":
         rows, live, offsets = window.rows.to(tl.int64), window.live, window.offsets
         factors = tl.load(e.norm_statistics + 2 * rows, live, 0.0)
@@ -146,7 +146,7 @@ def row_terms(window, e, norm_width, overlap_count, F: tl.constexpr):
 
 @triton.jit
 def finish_pair(of_sums, of_differences, window, terms, e, F: tl.constexpr):
-    """The window's rows count pairs."""
+    """Finish a paired product. The window's rows count pairs of an edge and its reverse."""
     rows, live, first_column, offsets, width = window
     own = of_sums[0] + of_differences[0], of_sums[1] + of_differences[1]
     other = of_sums[0] - of_differences[0], of_sums[1] - of_differences[1]

@@ -33,7 +33,7 @@ from tripet.backends.kernels.products.repair import has_non_finite, repair_store
 WORKER_ROWS = gl.constexpr(64)
 
 _MOST_LINES = gl.constexpr(2**17)
-"""Of weights to prefetch: 16 MiB, which leaves most of L2 to the activations."""
+"""The most cache lines of weights to prefetch: 16 MiB, which leaves most of L2 to the activations."""
 
 # Both were renamed after Triton 3.6.
 _barrier = getattr(gl, "barrier", None) or gl.thread_barrier
@@ -47,11 +47,11 @@ class _Sizes(NamedTuple):
     tile_count: Any
     column_tiles: Any
     blocks: Any
-    """Along the depth."""
+    """The number of blocks along the depth."""
     resident: Any
     """Whether the weights stay in their ring for all of a block's tiles."""
     row_count: Any
-    """Of pairs, if the product is paired."""
+    """The number of rows, or of pairs if the product is paired."""
     width: Any
     depth: Any
     norm_width: Any
@@ -71,7 +71,7 @@ class _Descriptor(TensorDescriptor):
 
 
 def describe(values: Tensor, rows: int, depth: int, tile: list[int]) -> TensorDescriptor:
-    """Of contiguous `values`, seen as a matrix of this shape."""
+    """A descriptor of contiguous `values`, seen as a matrix of this shape."""
     return _Descriptor(values, [rows, depth], [depth, 1], tile, _SWIZZLED[values.element_size()])
 
 
@@ -197,7 +197,7 @@ def _prefetch_rows(array, at, COLUMNS: gl.constexpr):
 
 @gluon.jit
 def _prefetch_share(values, count):
-    """A step's weights do not all stay in L2. Each block fetches its share, or all would wait for each tile in turn."""
+    """Prefetch this block's share of the weights into L2. Otherwise every block would wait for each tile in turn."""
     LINE: gl.constexpr = 1024 // values.dtype.element_ty.primitive_bitwidth
     lines = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
     for first in range(gl.program_id(0) * 32, gl.minimum(count // LINE, _MOST_LINES), gl.num_programs(0) * 32):

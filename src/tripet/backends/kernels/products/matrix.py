@@ -16,14 +16,14 @@ from tripet.backends.kernels.products import tiles
 from tripet.numerics.precisions import K_BLOCK, Precision
 
 Empty = Callable[..., Tensor]
-"""Gives memory for a shape and a `dtype`."""
+"""A function that allocates a tensor, given a shape and a `dtype`."""
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _ROWS, _COLUMNS = (64, 64) if INTERPRETED else (16, 256)
 
 
 def padded(width: int) -> int:
-    """Rows are stored with zeros up to a whole number of K blocks, so that no kernel masks its columns."""
+    """Round a width up to whole K blocks. Rows are padded with zeros, so that no kernel masks its columns."""
     return ceil_div(width, K_BLOCK) * K_BLOCK
 
 

@@ -71,7 +71,7 @@ def tile_for(matrix: Matrix, form: Form, rows: int) -> tiles.HopperTile | tiles.
 def _tiling(
     rows: int, expected_rows: int, width: int, depth: int, form: Form, precision: Precision, card: Card
 ) -> tuple[tiles.HopperTile | tiles.PortableTile, int]:
-    """The tile, and how many programs to launch."""
+    """Choose the tile, and how many programs to launch."""
     if depth and tiles.uses_hopper_kernel(precision, card):
         tile = tiles.hopper_tile(expected_rows, width, depth, form, precision, card)
         return tile, tile.programs(rows, width, depth, card)

@@ -18,7 +18,7 @@ _LEAST_LAYER_WORK = 5 * 10**8
 """In multiply-adds. The general kernel finishes a smaller product before Python could launch a second kernel."""
 
 _LEAST_SLICE = 1024
-"""Of a long sum that is shared among programs."""
+"""The fewest terms in one program's slice, when a long sum is divided among programs."""
 
 
 def standalone_product(card: Card, x: Tensor, weight: Tensor, bias: Tensor | None, precision: Precision) -> Tensor:

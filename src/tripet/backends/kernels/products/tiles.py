@@ -8,15 +8,15 @@ from tripet.numerics.precisions import K_BLOCK, Precision
 
 _HOPPER_BYTES_PER_WORKER = 112 * 1024
 
-# In waves: how often a product's 128 x 128 tiles would fill the card.
+# These are in waves: the number of times that a product's 128 x 128 tiles would fill the card.
 _NARROW_WAVES = 0.4
-"""Below it, most multiprocessors would be idle unless tiles are as small as they can be."""
+"""Below this, most multiprocessors would be idle unless tiles are as small as they can be."""
 _PAIRED_NARROW_WAVES = 2
-"""The same for a paired product, whose next larger tile needs two workers."""
+"""The same limit for a paired product, whose next larger tile needs two workers."""
 _SHARED_WAVES = 3
-"""From it on, two workers share a block's weights. That halves the traffic through L2, but doubles the last wave."""
+"""From here on, two workers share a block's weights. That halves the traffic through L2, but doubles the last wave."""
 _WIDE_WAVES = 4
-"""Likewise for a tile of twice the width, which splits each x half as often."""
+"""From here on, a tile has twice the width, which splits each x half as often."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class HopperTile:
 
     @property
     def sums(self) -> int:
-        """How many a worker keeps apart."""
+        """The number of separate accumulators that a worker keeps."""
         return self.pieces * self.sections
 
     @property
