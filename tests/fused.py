@@ -45,5 +45,19 @@ def patch_once_per_launch():
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
+def index_by_item():
+    """Triton 3.6's interpreter calls `int` on an array of one element, which NumPy refuses from 2.4 on."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def patch_with_item(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_with_item
+
+
 if DEVICE.type == "cpu" and find_spec("triton"):
     patch_once_per_launch()
+    index_by_item()
