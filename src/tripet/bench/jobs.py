@@ -4,10 +4,12 @@ import csv
 import io
 import re
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from importlib.util import find_spec
 from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -103,6 +105,9 @@ CPU_JOBS = ["screen", "slabs", "molecules", "nvt-192", "npt-32"]
 def run_job(name: str, model: dict[str, Any], device: torch.device, with_peer: bool) -> Iterator[dict[str, Any]]:
     """`model` has the other arguments of `load`. On a CPU the job is shorter."""
     job = JOBS[name]
+    if job.command == "phonons" and not find_spec("phonopy"):
+        warnings.warn("the job phonons was left out, since phonopy is not installed", stacklevel=1)
+        return
     if device.type == "cpu":
         job = replace(job, count=max(job.count // _CPU_DIVISOR, 2))
     structures, frames = _input(job.structures, min(job.count, _DISTINCT))
