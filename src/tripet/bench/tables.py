@@ -39,7 +39,9 @@ _NOTES = {
     "profile": "One call. On a GPU, node and edge kernels overlap, so the times add up to more than the call.",
     "adapters": "Whole calls. Gain is over the bare engine.",
     "jobs": "A floor is the job's force calls alone. For dynamics, the ratio is that of a step after the first. upet's "
-    "time is in proportion to a sample's, with ASE's FIRE2. The second table has the main process's seconds: a GPU "
+    "time is in proportion to a sample's, with ASE's FIRE2. For elastic, phonons and neb it is a sample's time for a "
+    "force call, times tripet's calls, plus phonopy's time. "
+    "The second table has the main process's seconds: a GPU "
     "works during waiting, and beside reading, noise and writing. Launching includes captures, and a CPU's computing.",
     "training": "A step's share of whole epochs after the first, validation included. metatrain's is from its fastest.",
     "check": "RMS errors against tripet's float64, over the RMS force: of each atom's energy, of the forces, and of "
