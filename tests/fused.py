@@ -16,14 +16,14 @@ class _FusedPotential(tripet.Potential):
         return True
 
 
-class _UncheckedPotential(_FusedPotential):
+class UncheckedPotential(_FusedPotential):
     def _first_use_check(self):
         return None
 
 
 def load_fused(model, precision="fp16x3", checked=DEVICE.type == "cuda", folding=None, **options):
     """In the interpreter, the check on first use would take longer than the tests themselves."""
-    kind = _FusedPotential if checked else _UncheckedPotential
+    kind = _FusedPotential if checked else UncheckedPotential
     return kind(open_checkpoint(model), Options(precision=precision, **options), folding)
 
 

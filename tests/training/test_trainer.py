@@ -5,6 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from fused import DEVICE, UncheckedPotential
+from motion.test_capture import Watch
 from oracle import checkpoint_path, structure
 
 import tripet
@@ -17,7 +19,7 @@ from tripet.training.dataset import Dataset, DeviceDataset
 from tripet.training.settings import TrainingSettings
 from tripet.training.trainer import Trainer
 
-pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 BASE = open_checkpoint(checkpoint_path("like_mad_1p5"))
 FRAMES = [structure(name) for name in ("chno_periodic", "molecule", "skewed_triclinic", "dimer", "left_handed")]
@@ -44,6 +46,7 @@ def trainer(device, data=DATA, options=None, **settings):
 
 
 @pytest.mark.parametrize(("method", "loss"), [("full", "mse"), ("lora", "mae"), ("heads", "huber")])
+@devices
 def test_it_starts_as_the_base_and_lowers_the_loss(device, method, loss):
     own = trainer(device, method=method, loss=loss)
     assert own.heads == ("energy", "forces", "stress")
@@ -57,6 +60,7 @@ def test_it_starts_as_the_base_and_lowers_the_loss(device, method, loss):
     np.testing.assert_allclose(own.predict(DATA).forces, np.concatenate([x.forces for x in tuned]), atol=2e-5)
 
 
+@devices
 def test_a_saved_state_goes_on_with_the_same_bits(device):
     whole, resumed = trainer(device), trainer(device)
     whole.run(3)
@@ -65,6 +69,7 @@ def test_a_saved_state_goes_on_with_the_same_bits(device):
     assert all(torch.equal(values, resumed.state()[name]) for name, values in whole.state().items())
 
 
+@devices
 def test_pieces_add_up_to_the_whole_batch(device, monkeypatch):
     gradients = []
     for pieces in (1, 2):
@@ -75,6 +80,7 @@ def test_pieces_add_up_to_the_whole_batch(device, monkeypatch):
     assert other_loss == pytest.approx(loss, rel=1e-5) and (whole - in_pieces).norm() < 1e-3 * whole.norm()
 
 
+@devices
 def test_a_loss_that_is_not_finite_leaves_the_last_good_weights(device):
     own = trainer(device, DATA._replace(energies=np.array([0, 0, 0, 1e200, 0])), batch_size=1)
     with pytest.raises(InputError, match="not finite at step"):
@@ -82,6 +88,7 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_weights(device):
     assert own.step < 5 and all(values.isfinite().all() for values in own.state().values())
 
 
+@devices
 def test_batches_of_very_different_densities(device):
     dense = structure("fcc_primitive").repeat(3)
     dense.numbers[:], frames = 6, [structure("cluster_and_far_atom")] * 6
@@ -90,6 +97,7 @@ def test_batches_of_very_different_densities(device):
     assert np.isfinite(own.run(14)) and own.state()["adam_step"] == 14
 
 
+@devices
 def test_labels_turn_with_their_structures(device):
     data, turn = DeviceDataset(DATA, torch.device(device)), -np.linalg.qr(np.arange(9.0).reshape(3, 3) ** 2)[0]
     system, labels = data.take(
@@ -102,3 +110,28 @@ def test_labels_turn_with_their_structures(device):
     np.testing.assert_allclose(labels.forces[:10].cpu(), DATA.forces[rows] @ turn)
     stress = from_voigt(torch.from_numpy(DATA.stresses[4])).numpy()
     np.testing.assert_allclose(from_voigt(labels.stresses[0]).cpu(), turn.T @ stress @ turn)
+
+
+@devices
+def test_a_piece_may_be_empty_or_have_no_edges(device, monkeypatch):
+    monkeypatch.setattr(Trainer, "_pieces_of", lambda *_: 2)
+    own = trainer(device, dataset([structure("isolated_atom"), structure("isolated_atom"), FRAMES[0]]), batch_size=2)
+    assert np.isfinite(own.run(4)) and own.state()["adam_step"] == 4
+
+
+@pytest.mark.kernels
+def test_a_fused_step_reads_nothing_and_recovers_from_an_overflow(monkeypatch):
+    from tripet.backends.kernels.launch import launches
+
+    plain = trainer(
+        "cpu", data := dataset([structure("isolated_atom"), structure("skewed_triclinic")[:2]]), method="lora"
+    )
+    monkeypatch.setattr("tripet.training.trainer.Potential", UncheckedPotential)
+    own = trainer(DEVICE, data, {"precision": "fp16x3"}, method="lora")
+    own._replays, own._room.edges = [own._whole_step], 2
+    first = own.run(1)
+    assert own._room.edges > 2 and own.state()["adam_step"] == 1
+    assert first == pytest.approx(plain.run(1), rel=1e-4)
+    with own._running(), launches("skip"), Watch() as watch:
+        own._whole_step()
+    assert watch.kernels  # It has seen the step, and would have raised at a read.

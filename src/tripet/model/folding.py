@@ -144,7 +144,7 @@ class WeightFolder(Generic[Prepared]):
             rows += [node.weight.T, edge.weight.T, node.bias[None], edge.bias[None]]
         matrix = torch.cat(rows).double()
         if head == "energy":
-            return matrix * self._checkpoint.targets[target].scales[0].item()
+            return matrix * self._checkpoint.targets[target].scales.tolist()[0]
         return to_voigt(matrix.unflatten(1, (3, 3))) if head == "stress" else matrix
 
     def _edge_input(self, index: int) -> Linear:

@@ -70,7 +70,7 @@ def add_gradient(
 
 
 def _predict(core: Core, room: Room, system: System, loss: Loss) -> tuple[Predictions, Tensor]:
-    pooled: dict[str, Tensor] = {}
+    pooled = core.new_pooled(0, loss.direct)  # The network is not run on an empty piece.
 
     def run(network: Network[Any], edges: EdgeSet, *_: object) -> None:
         pooled.update(core.new_pooled(len(edges.starts) - 1, loss.direct))
