@@ -70,7 +70,7 @@ def attention_passes(head_width, precision, edges):
 def largest_tiles(precision):
     attention_passes(80, precision, 60)
     # Every tile that the rules can choose, and the kernel for strided operands.
-    for rows, width in [(4096, 576), (8192, 512), (400_000, 128), (400_000, 512), (128, 500)]:
+    for rows, width in [(16384, 576), (11520, 512), (400_000, 128), (400_000, 512), (128, 500)]:
         x, weight = torch.empty(rows, 256), torch.empty(width, 256)
         standalone_product(CARD, x, weight, weight[:, 0], PRECISIONS[precision])
     rows = RowSet(8192, x[0].int(), None, expected_rows=8192)

@@ -69,6 +69,8 @@ def test_in_parts(variant, monkeypatch):
 
     monkeypatch.setattr("tripet.engine.planning._SMALLEST_PART_ATOMS", 1)
     monkeypatch.setattr(Planner, "available_bytes", room_for_half)
+    # The structure of the check on first use would not fit in that room.
+    monkeypatch.setattr(tripet.Potential, "_first_use_check", lambda _: None)
     assert assert_matches_plain(checkpoint_path(variant)).statistics["parts"] >= 2
 
 

@@ -15,6 +15,7 @@ from tripet.backends.plain.ops import PlainOps
 from tripet.bench.workloads import crystals
 from tripet.checkpoint.seeded import SHAPES, seeded_checkpoint
 from tripet.engine.passes import run_forward
+from tripet.engine.potential import open_checkpoint
 from tripet.model.folding import Folding
 from tripet.numerics.precisions import PRECISIONS
 from tripet.ops.edges import Edges, keys_of, select_edges
@@ -173,7 +174,9 @@ def test_the_kernels_on_a_few_atoms(variant):
     "file", [x for x in expected_files() if not x.stem.startswith(("pet-", "llpr-"))], ids=lambda x: x.stem
 )
 def test_the_kernels_on_every_architecture(file):
-    assert_fused_gradient(read_cases(file)[0], FRAMES)
+    path, _ = read_cases(file)
+    elements = set(open_checkpoint(path).elements)
+    assert_fused_gradient(path, [atoms for atoms in FRAMES if elements.issuperset(atoms.numbers)])
 
 
 @pytest.mark.gpu

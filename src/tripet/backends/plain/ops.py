@@ -133,7 +133,9 @@ class PlainOps(LayerwiseOps[Tensor, PlainLinear]):
         return rows.detach()
 
     def backward(self, seeds: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor]) -> list[Tensor | None]:
-        roots = [(rows, gradient) for rows, gradient in (*seeds, *self.backward_by_weights()) if rows.requires_grad]
+        # Without seeds this is one number, since giving autograd a gradient makes torch import SymPy, which is slow.
+        roots = [*seeds, *([(reduce(torch.add, self._totals), None)] if self._totals else [])]
+        roots = [(rows, gradient) for rows, gradient in roots if rows.requires_grad]
         leaves = [self._edges.geometry, self._edges.log_weights, *inputs]
         torch.autograd.backward([rows for rows, _ in roots], [gradient for _, gradient in roots], inputs=leaves)
         return [rows.grad for rows in inputs]

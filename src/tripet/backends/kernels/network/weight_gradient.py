@@ -21,6 +21,21 @@ _LEAST_BLOCKS = 4
 """The fewest blocks of rows in a slice. With fewer, writing and adding its sums would take longer than finding them."""
 
 
+class _Tile(NamedTuple):
+    outputs: int
+    columns: int
+    rows: int
+    warps: int
+    stages: int
+    per_multiprocessor: int
+    """How many programs run on one at a time."""
+
+
+_SMALL_TILE = _Tile(64, 64, 64, 4, 2, 2)
+_HOPPER_TILE = _Tile(128, 128, 64, 8, 2, 1)
+"""Other cards have too little shared memory for it."""
+
+
 class Inputs(NamedTuple):
     """What a layer's weights multiply: `x` under its norm, or else each row's key, one-hot, and then its geometry."""
 
@@ -35,17 +50,18 @@ def weight_gradient(
 ) -> tuple[Tensor, Tensor]:
     """The gradients of the weight, shaped (outputs, `width`), and of the bias. With keys, `width` includes geometry."""
     card, outputs, columns = Card.of(gradient.device), gradient.shape[1], padded(width)
-    # Other cards have too little shared memory for the large tile.
-    is_large = card.capability == 90 and not precision.is_native
-    tile = [128 if is_large and size % 128 == 0 else 64 for size in (outputs, columns // (1 + form.paired))]
-    rows, warps = K_BLOCK if precision.part_format == "fp16" else K_BLOCK // 2, 8 if min(tile) == 128 else 4
-    tiles, blocks = outputs * columns // (tile[0] * tile[1]), row_set.expected_rows // (rows * (1 + form.paired))
-    slices = max(1, min(card.multiprocessors * (8 // warps) // tiles, blocks // _LEAST_BLOCKS))
+    fits = outputs % 128 == columns // (1 + form.paired) % 128 == 0
+    tile = _HOPPER_TILE if fits and card.capability == 90 and not precision.is_native else _SMALL_TILE
+    # Larger formats and pairs take more shared memory for each row.
+    rows = tile.rows if precision.part_format == "fp16" and not form.paired else K_BLOCK // 2
+    tiles = outputs * columns // (tile.outputs * tile.columns)
+    blocks = row_set.expected_rows // (rows * (1 + form.paired))
+    slices = max(1, min(card.multiprocessors * tile.per_multiprocessor // tiles, blocks // _LEAST_BLOCKS))
     with row_set.active():
         sums = torch.empty(slices, outputs * (columns + 1), dtype=torch.float32, device=gradient.device)
         arguments = sums, gradient, inputs, row_set.live_rows, outputs, columns, width, slices
-        constants = form.norm, form.paired, precision, rows, *tile
-        launch(sum_outer_products, slices * tiles, *arguments, *constants, num_warps=warps, num_stages=2)
+        constants = form.norm, form.paired, precision, rows, tile.outputs, tile.columns
+        launch(sum_outer_products, slices * tiles, *arguments, *constants, num_warps=tile.warps, num_stages=tile.stages)
         of_weight, of_bias = (sums[0] if slices == 1 else sums.sum(0)).split([outputs * columns, outputs])
     return of_weight.view(outputs, columns)[:, :width], of_bias
 

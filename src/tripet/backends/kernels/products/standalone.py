@@ -14,7 +14,7 @@ from tripet.backends.kernels.products.repair import Operands, has_non_finite, re
 from tripet.numerics.precisions import K_BLOCK, Precision
 
 _TILE = 64
-_LEAST_LAYER_WORK = 5 * 10**8
+_LEAST_LAYER_WORK = 15 * 10**8
 """In multiply-adds. The general kernel finishes a smaller product before Python could launch a second kernel."""
 
 _LEAST_SLICE = 1024

@@ -73,7 +73,8 @@ def hopper_tile(rows: int, width: int, depth: int, form: Form, precision: Precis
     waves, has_room = _waves(rows, width, card), precision.parts < 3
     # The widest tile moves the least through L2, but leaves too few registers for a heavy epilogue.
     is_heavy = form.gradient and form.activation != "none"
-    is_wide = has_room and width % 256 == 0 and not is_heavy and width * depth > 256 * 256
+    # Weights of up to 256 KiB stay in shared memory with the narrower tile, which is then as fast.
+    is_wide = has_room and width % 256 == 0 and not is_heavy and width * depth * precision.part_bytes > 2 * 256 * 256
     if form.paired:
         # Two sections of x leave one worker too little shared memory for the weights of 128 columns.
         is_narrow = width % 128 or waves < _PAIRED_NARROW_WAVES
