@@ -119,6 +119,10 @@ def timed(row: Row, data: list[Row]) -> str:
     return figure(row["mean_ms"]) + (f" ({ratio:.2f}×)" if (ratio := gain(row, data)) else "")
 
 
+def median_timed(row: Row, data: list[Row]) -> str:
+    return timed(row | {"mean_ms": row["median_ms"]}, [other for other in data if other is not row])
+
+
 def overhead(row: Row, data: list[Row]) -> str:
     return figure(row["mean_ms"]) + (f" ({1 / ratio - 1:+z.0%})" if (ratio := gain(row, data)) else "")
 
@@ -271,7 +275,7 @@ def tables() -> dict[str, str]:
         "large": large(),
         "gemm": grid("gemm", "rows, depth, width", "shape", "method", lambda row, _: f"{row['tflops']:.0f}"),
         "gemm-errors": product_errors(),
-        "drop-in": grid("drop-in", "ms per step", "contender", "case", timed),
+        "drop-in": grid("drop-in", "ms per step", "contender", "case", median_timed),
         "drop-in-errors": grid(
             "drop-in", "force error (eV/Å)", "contender", "case", lambda r, _: f"{r['force_error']:.1e}"
         ),
